@@ -1,0 +1,108 @@
+"""The layer between a pretraining script and Megatron-Core. Names load on first use, so importing is free of torch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_MODULES = {
+    "errors": ("ConfigError", "CorpusError", "ResumeError", "TrainingError"),
+    "batch": ("BatchSchedule",),
+    "layout": ("Layout",),
+    "corpus.reader": ("Corpus",),
+    "corpus.writer": ("CorpusWriter",),
+    "data.gpt": ("GPTDataset",),
+    "data.blend": ("Blend",),
+    "plan": ("Plan",),
+    "preprocess.build": ("build_corpus",),
+    "parallel": ("World",),
+    "loading.loaders": ("build_loaders",),
+    "loading.batches": ("unpack_rows",),
+    "loading.samplers": ("add_megatron_sampler",),
+    "loading.lightning": ("DataModule",),
+    "step.policy": ("StepPolicy",),
+    "step.accumulation": ("train_step",),
+    "mcore.groups": ("initialize",),
+    "mcore.calculator": ("register_microbatch_calculator",),
+    "mcore.schedulers": ("NonPipelineScheduler", "PipelineScheduler"),
+    "mcore.model": ("build_gpt",),
+    "mcore.optimizer": ("build_optimizer",),
+    "mcore.learning_rate": ("LRSchedule",),
+    "mcore.datasets": ("MegatronOrder",),
+    "mcore.provider": ("dataset_provider",),
+    "mcore.stock": ("adapt",),
+    "train.trainer": ("Trainer",),
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+
+if TYPE_CHECKING:
+    from megatron_ext.batch import BatchSchedule
+    from megatron_ext.corpus.reader import Corpus
+    from megatron_ext.corpus.writer import CorpusWriter
+    from megatron_ext.data.blend import Blend
+    from megatron_ext.data.gpt import GPTDataset
+    from megatron_ext.errors import ConfigError, CorpusError, ResumeError, TrainingError
+    from megatron_ext.layout import Layout
+    from megatron_ext.loading.batches import unpack_rows
+    from megatron_ext.loading.lightning import DataModule
+    from megatron_ext.loading.loaders import build_loaders
+    from megatron_ext.loading.samplers import add_megatron_sampler
+    from megatron_ext.mcore.calculator import register_microbatch_calculator
+    from megatron_ext.mcore.datasets import MegatronOrder
+    from megatron_ext.mcore.groups import initialize
+    from megatron_ext.mcore.learning_rate import LRSchedule
+    from megatron_ext.mcore.model import build_gpt
+    from megatron_ext.mcore.optimizer import build_optimizer
+    from megatron_ext.mcore.provider import dataset_provider
+    from megatron_ext.mcore.schedulers import NonPipelineScheduler, PipelineScheduler
+    from megatron_ext.mcore.stock import adapt
+    from megatron_ext.parallel import World
+    from megatron_ext.plan import Plan
+    from megatron_ext.preprocess.build import build_corpus
+    from megatron_ext.step.accumulation import train_step
+    from megatron_ext.step.policy import StepPolicy
+    from megatron_ext.train.trainer import Trainer
+
+__all__ = [
+    "BatchSchedule",
+    "Blend",
+    "ConfigError",
+    "Corpus",
+    "CorpusError",
+    "CorpusWriter",
+    "DataModule",
+    "GPTDataset",
+    "LRSchedule",
+    "Layout",
+    "MegatronOrder",
+    "NonPipelineScheduler",
+    "PipelineScheduler",
+    "Plan",
+    "ResumeError",
+    "StepPolicy",
+    "Trainer",
+    "TrainingError",
+    "World",
+    "adapt",
+    "add_megatron_sampler",
+    "build_corpus",
+    "build_gpt",
+    "build_loaders",
+    "build_optimizer",
+    "dataset_provider",
+    "initialize",
+    "register_microbatch_calculator",
+    "train_step",
+    "unpack_rows",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

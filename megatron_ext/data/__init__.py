@@ -1,0 +1,1 @@
+"""The sample order: from a position to tokens and documents, by arithmetic alone."""

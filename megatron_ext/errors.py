@@ -1,0 +1,39 @@
+"""The errors that name a mistake in the user's settings or files."""
+
+from numbers import Integral
+
+
+class Error(Exception):
+    """Base class. The command line prints these without a traceback."""
+
+    newer_format = False  # the file is from a later release, and must not be treated as damaged
+
+
+class ConfigError(Error, ValueError):
+    """A setting is impossible, or contradicts another."""
+
+
+class CorpusError(Error, ValueError):
+    """A corpus or an input file is missing, damaged or unfit for its use."""
+
+
+class ResumeError(Error, RuntimeError):
+    """A run folder or checkpoint cannot be continued as asked."""
+
+
+class TrainingError(Error, RuntimeError):
+    """A run cannot go on: updates keep being skipped, or a checkpoint cannot be written."""
+
+
+def whole(name: str, value: object, minimum: int = 1) -> int:
+    """Return `value` as an int, or refuse it."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ConfigError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    return int(value)
+
+
+def one_of(name: str, value: str, choices: tuple[str, ...]) -> str:
+    """Return `value` if it is among `choices`, or refuse it."""
+    if value not in choices:
+        raise ConfigError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value

@@ -1,0 +1,117 @@
+"""Writing files so that a kill leaves the old state or the new one, and reading our versioned records."""
+
+import errno
+import fcntl
+import json
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from megatron_ext.errors import Error
+
+StrPath = str | os.PathLike[str]
+
+
+def sync(path: StrPath) -> None:
+    """Flush a file or a folder's entries to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, text: str, *, durable: bool = True) -> None:
+    """Replace `path` in one step. The caller is its only writer."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        if durable:
+            sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def record_text(kind: str, version: int, fields: dict[str, Any]) -> str:
+    return json.dumps({"format": f"megatron_ext.{kind}", "version": version, **fields}, indent=1) + "\n"
+
+
+def read_record(
+    path: StrPath, kind: str, version: int, error: type[Error], keys: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    """Read a JSON record of ours, of `version` or older, that has all of `keys`."""
+    try:
+        with open(path, "rb") as file:
+            record = json.loads(file.read())
+    except (OSError, ValueError, RecursionError) as cause:
+        raise error(f"{path} cannot be read: {cause}") from None
+    if not isinstance(record, dict) or record.get("format") != f"megatron_ext.{kind}":
+        raise error(f"{path} is not a megatron_ext {kind} file.")
+    if record.get("version") not in range(1, version + 1):
+        refusal = error(
+            f"{path} has format version {record.get('version')!r}; this release reads up to {version}. "
+            "Upgrade megatron_ext."
+        )
+        refusal.newer_format = True
+        raise refusal
+    if missing := [key for key in keys if key not in record]:
+        raise error(f"{path} is damaged: it lacks {missing[0]!r}.")
+    return record
+
+
+def checksum(path: StrPath) -> str:
+    digest = xxhash.xxh3_128()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def digest_of(value: object) -> str:
+    """A checksum of a JSON value."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+@contextmanager
+def locked(path: Path, busy: Error, *, shared: bool = False) -> Iterator[None]:
+    """Hold a lock that ends with its process, or raise `busy` at once. An exclusive holder removes the file."""
+    while True:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            raise busy from None
+        except OSError as error:
+            warnings.warn(f"{path} cannot be locked ({error.strerror}): a second job would go unnoticed.", stacklevel=3)
+        if path.exists() and os.path.samestat(os.fstat(descriptor), path.stat()):
+            break
+        os.close(descriptor)  # its last holder removed it in between
+    _held.add(descriptor)
+    try:
+        yield
+    finally:
+        if descriptor in _held:
+            _held.remove(descriptor)
+            if not shared:
+                path.unlink(missing_ok=True)
+            os.close(descriptor)
+
+
+def _drop_inherited_locks() -> None:
+    """A forked worker must not keep its parent's lock alive."""
+    while _held:
+        os.close(_held.pop())
+
+
+_held: set[int] = set()
+os.register_at_fork(after_in_child=_drop_inherited_locks)

@@ -1,0 +1,191 @@
+"""Work-arounds for faults in Megatron. Each names its versions, and has a test that fails without it."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.optimizer import distrib_optimizer
+from megatron.core.pipeline_parallel import p2p_communication
+from megatron.core.transformer.moe import moe_utils
+
+from megatron_ext.errors import ConfigError
+from megatron_ext.mcore import NEWEST, OLDEST, SUPPORTED, VERSION
+
+
+@dataclass(frozen=True)
+class Workaround:
+    patch: Callable[[], None]
+    newest: tuple[int, int]  # the last version that has the fault
+
+    @property
+    def name(self) -> str:
+        return self.patch.__name__
+
+    @property
+    def fault(self) -> str:
+        return str(self.patch.__doc__).splitlines()[0]
+
+
+WORKAROUNDS: list[Workaround] = []
+applied: set[str] = set()
+
+
+def _up_to(newest: tuple[int, int]) -> Callable[[Callable[[], None]], None]:
+    return lambda patch: WORKAROUNDS.append(Workaround(patch, newest))
+
+
+def in_force() -> list[Workaround]:
+    return [workaround for workaround in WORKAROUNDS if workaround.newest >= VERSION]
+
+
+def apply() -> None:
+    if not OLDEST <= VERSION <= NEWEST:
+        raise ConfigError(
+            f"megatron-core {'.'.join(map(str, VERSION))} is installed; megatron_ext supports {SUPPORTED}."
+        )
+    for workaround in in_force():
+        if workaround.name not in applied:
+            applied.add(workaround.name)
+            workaround.patch()
+
+
+def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replace `owner.name` by a function that is given the original first."""
+
+    def install(replacement: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return replacement(original, *args, **kwargs)
+
+        setattr(owner, name, wrapped)
+
+    return install
+
+
+def _exchange(
+    *,
+    tensor_send_prev: Any,
+    tensor_recv_prev: Any,
+    tensor_send_next: Any,
+    tensor_recv_next: Any,
+    group: Any,
+    prev_pipeline_rank: int,
+    next_pipeline_rank: int,
+) -> list[Any]:
+    """Messages to one peer match in the order posted, so both sides post the forward direction first."""
+    messages = [
+        (dist.isend, tensor_send_next, next_pipeline_rank),
+        (dist.irecv, tensor_recv_prev, prev_pipeline_rank),
+        (dist.isend, tensor_send_prev, prev_pipeline_rank),
+        (dist.irecv, tensor_recv_next, next_pipeline_rank),
+    ]
+    operations = [dist.P2POp(call, tensor, peer, group) for call, tensor, peer in messages if tensor is not None]
+    return dist.batch_isend_irecv(operations) if operations else []
+
+
+@_up_to((0, 20))
+def two_stage_interleaving() -> None:
+    """Interleaving on two pipeline stages swaps activations with gradients."""
+    p2p_communication._batched_p2p_ops = _exchange
+
+
+@_up_to((0, 20))
+def two_stage_shapes() -> None:
+    """Interleaving on two pipeline stages swaps the shapes of sequences of varying length."""
+
+    @wrap(p2p_communication.P2PCommunicator, "_communicate_shapes")
+    def _(original: Any, self: Any, send_next: Any, send_prev: Any, recv_prev: bool, recv_next: bool) -> Any:
+        if self.prev_rank != self.next_rank:
+            return original(self, send_next, send_prev, recv_prev, recv_next)
+
+        def shape(tensor: Any) -> torch.Tensor:
+            return torch.tensor([0, 0, 0] if tensor is None else tensor.shape, device=torch.cuda.current_device())
+
+        from_prev, from_next = shape(None), shape(None)
+        for request in _exchange(
+            tensor_send_next=None if send_next is None else shape(send_next),
+            tensor_send_prev=None if send_prev is None else shape(send_prev),
+            tensor_recv_prev=from_prev if recv_prev else None,
+            tensor_recv_next=from_next if recv_next else None,
+            group=self.pp_group,
+            prev_pipeline_rank=self.prev_rank,
+            next_pipeline_rank=self.next_rank,
+        ):
+            request.wait()
+        torch.cuda.synchronize()
+        return from_prev.tolist(), from_next.tolist()
+
+
+def fill_adam_state(optimizer: Any) -> None:
+    """Give torch's Adam the state that its first step would create."""
+    if isinstance(optimizer, torch.optim.Adam):
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            if not optimizer.state[parameter]:
+                moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+                optimizer.state[parameter].update(step=torch.tensor(0.0), **moments)
+
+
+@_up_to((0, 21))
+def fresh_distributed_adam() -> None:
+    """The distributed optimizer over torch's Adam cannot save or load before its first step."""
+
+    @wrap(distrib_optimizer.DistributedOptimizer, "state_dict")
+    def _(original: Any, self: Any) -> Any:
+        fill_adam_state(self.optimizer)
+        return original(self)
+
+
+@_up_to((0, 21))
+def shared_adam_step() -> None:
+    """After a load, the distributed optimizer's parameters share one step count, which each of them then advances."""
+
+    @wrap(distrib_optimizer.DistributedOptimizer, "load_state_dict")
+    def _(original: Any, self: Any, state_dict: Any) -> None:
+        original(self, state_dict)
+        for state in self.optimizer.state.values():
+            if isinstance(state.get("step"), torch.Tensor):
+                state["step"] = state["step"].clone()
+
+
+@_up_to((0, 20))
+def distributed_adam_load() -> None:
+    """Loading the distributed optimizer over torch's Adam expects a step for each parameter, and no_grad in fp32."""
+
+    @wrap(distrib_optimizer.DistributedOptimizer, "_set_main_param_and_optimizer_states")
+    def _(original: Any, self: Any, model_param: Any, tensors: dict[str, Any]) -> None:
+        if isinstance(self.optimizer, torch.optim.Adam):
+            group, place = self.model_param_group_index_map[model_param]
+            tensors = {
+                **tensors,
+                "step": self.optimizer.state[self.optimizer.param_groups[group]["params"][place]]["step"],
+            }
+        with torch.no_grad():
+            original(self, model_param, tensors)
+
+
+@_up_to((0, 16))
+def router_without_te() -> None:
+    """The MoE router uses a name that only Transformer Engine defines."""
+    vars(moe_utils).setdefault("te_general_gemm", None)
+
+
+@_up_to((0, 20))
+def checkpoint_writer_processes() -> None:
+    """A plain save spawns a helper, which runs the user's script again, and hangs if a writer process is killed."""
+    from megatron.core.dist_checkpointing.strategies import torch as strategies
+    from torch.distributed import checkpoint
+
+    def save(self: Any, sharded_state_dict: Any, checkpoint_dir: Any) -> None:
+        by_key = strategies._replace_state_dict_keys_with_sharded_keys(sharded_state_dict, self.keep_only_main_replica)[
+            0
+        ]
+        planner = strategies.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        writer = checkpoint.FileSystemWriter(checkpoint_dir, thread_count=self.thread_count)
+        checkpoint.save(strategies.mcore_to_pyt_state_dict(by_key, False), storage_writer=writer, planner=planner)
+
+    strategies.TorchDistSaveShardedStrategy.save = save

@@ -1,0 +1,273 @@
+"""One interface over Megatron's forward-backward schedules, with the loss averaged over the global batch's tokens."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.moe import moe_utils
+
+from megatron_ext.errors import ConfigError, whole
+from megatron_ext.mcore import calculator
+from megatron_ext.mcore.chunks import as_list, unwrap
+from megatron_ext.mcore.forward import gpt_forward_step
+from megatron_ext.parallel import World
+from megatron_ext.step.tally import Tally, mean
+
+_LOSS = " loss"  # in the tally; no metric's name starts with a space
+_BALANCE = "load_balancing_loss"
+
+
+@dataclass(frozen=True)
+class StepOutput:
+    """`loss`, `tokens` and `metrics` are the same on all ranks. `outputs` and `labels` are on the last stage."""
+
+    loss: float | None
+    tokens: float
+    metrics: dict[str, float]
+    outputs: list[Any]
+    labels: list[Any]
+
+
+class _Feed:
+    """One chunk's microbatches, remembering the latest."""
+
+    def __init__(self, source: Iterator[Any]) -> None:
+        self.source = source
+        self.latest: Any = None
+
+    def __iter__(self) -> "_Feed":
+        return self
+
+    def __next__(self) -> Any:
+        self.latest = next(self.source)
+        return self.latest
+
+
+@dataclass
+class _Step:
+    """The state of one call."""
+
+    forward_step: Callable[..., Any]
+    return_loss: bool
+    keep: bool
+    on_microbatch: Callable[[Any, Any], None] | None
+    tokens_each: (
+        Any  # the loss is divided by this guess at a microbatch's tokens, and the gradients are put right later
+    )
+    outputs: list[Any] = field(default_factory=list)
+    labels: list[Any] = field(default_factory=list)
+
+
+class Scheduler:
+    """`forward_step(data_iterator, model)` follows Megatron's contract; the default runs its GPT model.
+
+    With `seq_length`, every microbatch must have that length, and stages need not exchange shapes.
+    """
+
+    _pipelines = True
+
+    def __init__(
+        self,
+        world: World,
+        model: Any,
+        forward_step: Callable[..., Any] | None = None,
+        *,
+        seq_length: int | None = None,
+        data_process_func: Callable[[Any], Any] | None = None,
+        pre_processing: Callable[[list[Any]], None] | None = None,
+    ) -> None:
+        self.world, self.chunks, self.forward_step = world, as_list(model), forward_step
+        self.seq_length, self.data_process_func = seq_length, data_process_func
+        if world.layout.pipeline > 1 and not self._pipelines:
+            raise ConfigError(f"the layout has {world.layout.pipeline} pipeline stages. Use PipelineScheduler.")
+        if len(self.chunks) != world.layout.virtual:
+            raise ConfigError(
+                f"the layout has {world.layout.virtual} virtual stages, and the model {len(self.chunks)} chunks."
+            )
+        if seq_length is not None and data_process_func is not None:
+            raise ConfigError("data_process_func may change a microbatch's shape, so leave seq_length out.")
+        self.config = unwrap(self.chunks[0]).config
+        self._tally = Tally(world.device)
+        self._reports = world.is_last_stage and world.tensor_rank == 0
+        self._wrapped = all(hasattr(chunk, "finish_grad_sync") for chunk in self.chunks)
+        for config in (unwrap(chunk).config for chunk in self.chunks if self._wrapped):
+            hold_back = [chunk.no_sync for chunk in self.chunks]
+            config.no_sync_func = config.no_sync_func or (hold_back if len(hold_back) > 1 else hold_back[0])
+            config.finalize_model_grads_func = config.finalize_model_grads_func or finalize_model_grads
+        if pre_processing:
+            pre_processing(self.chunks)
+
+    def forward_backward_step(
+        self,
+        data_iterator: Iterable[Any] | None,
+        *,
+        forward_only: bool = False,
+        return_loss: bool = True,
+        return_output_label: bool = False,
+        on_microbatch: Callable[[Any, Any], None] | None = None,
+        num_microbatches: int | None = None,
+    ) -> StepOutput:
+        """Run one global batch. Gradients start from zero and are left, reduced, in each parameter's `main_grad`."""
+        world, layout = self.world, self.world.layout
+        count = (
+            calculator.num_microbatches() if num_microbatches is None else whole("num_microbatches", num_microbatches)
+        )
+        layout.check_size(count * layout.micro_batch_size * world.data_size, world.data_size, "in this step")
+        if not forward_only and not (return_loss and self._wrapped):
+            raise ConfigError(
+                "a backward pass needs the loss, and a model wrapped in Megatron's DistributedDataParallel."
+            )
+        for chunk in () if forward_only else self.chunks:
+            chunk.zero_grad_buffer()
+        sources, microbatches = self._sources(data_iterator), count * world.data_size * layout.context
+        usual = self.seq_length or getattr(unwrap(self.chunks[0]), "max_sequence_length", 1)
+        tokens_each: Any = layout.micro_batch_size * usual / layout.context
+        if self.config.num_moe_experts and not forward_only and not self.config.calculate_per_token_loss:
+            tokens_each = self._count_ahead(sources, count, tokens_each * microbatches) / microbatches
+        wants_logits = not return_loss or return_output_label or on_microbatch is not None
+        forward_step = self.forward_step or partial(gpt_forward_step, logits=wants_logits)
+        step = _Step(forward_step, return_loss, return_output_label, on_microbatch, tokens_each)
+        self._tally.clear()
+        self._run(step, sources, count, forward_only)
+        if self.config.num_moe_experts:
+            self._tally_balance(count)
+        if isinstance(tokens_each, torch.Tensor) and world.rank == 0:
+            self._tally.add(" guess", tokens_each, 1)
+        sums = self._tally.reduce()
+        (total, tokens), (guess, _) = sums.pop(_LOSS, (0.0, 0.0)), sums.pop(" guess", (tokens_each, 1))
+        if not forward_only and not self.config.calculate_per_token_loss and tokens:
+            for chunk in self.chunks if abs(guess * microbatches / tokens - 1) > 1e-12 else ():
+                chunk.scale_gradients(torch.full((), guess * microbatches / tokens, device=world.device))
+        metrics = {name: mean(*pair) for name, pair in sums.items()}
+        return StepOutput(mean(total, tokens) if return_loss else None, tokens, metrics, step.outputs, step.labels)
+
+    def _sources(self, data: Any) -> list[Iterator[Any] | None]:
+        """An iterator for each chunk, from one for all, or from Megatron's list of one each."""
+        if data is None:
+            return [None] * len(self.chunks)
+        one_each = isinstance(data, list) and all(each is None or hasattr(each, "__next__") for each in data)
+        sources: list[Any] = list(data) if one_each else [data if hasattr(data, "__next__") else iter(data)]
+        if len(sources) == 1 and sources[0] is not None:
+            return list(itertools.tee(self._processed(sources[0]), len(self.chunks)))
+        return [None if source is None else self._processed(source) for source in sources]
+
+    def _processed(self, source: Iterator[Any]) -> Iterator[Any]:
+        while True:  # Megatron's rerun wrapper has __next__ and no __iter__
+            try:
+                batch = next(source)
+            except StopIteration:
+                raise ConfigError("the data iterator ran out in the middle of a step.") from None
+            no_data = isinstance(batch, dict) and not batch
+            yield batch if self.data_process_func is None or no_data else self.data_process_func(batch)
+
+    def _count_ahead(self, sources: list[Iterator[Any] | None], count: int, fallback: float) -> torch.Tensor:
+        """The unmasked tokens of the step. Rescaling gradients afterwards would rescale the auxiliary losses too."""
+        tokens = torch.zeros((), dtype=torch.float64, device=self.world.device)
+        if (source := sources[-1]) is not None:
+            batches = list(itertools.islice(source, count))
+            sources[-1] = itertools.chain(batches, source)
+            for batch in batches if self._reports else ():
+                tokens += _size(batch, 0)
+        dist.all_reduce(tokens)
+        return torch.where(tokens > 0, tokens, fallback)
+
+    def _run(self, step: _Step, sources: list[Iterator[Any] | None], count: int, forward_only: bool) -> None:
+        feeds = [source and _Feed(source) for source in sources]
+        seq_length, rows = (
+            self.seq_length or self.world.layout.tensor * self.world.layout.context,
+            self.world.layout.micro_batch_size,
+        )
+        for chunk in self.chunks:
+            unwrap(chunk).config.variable_seq_lengths = self.seq_length is None and self.world.layout.pipeline > 1
+        with torch.set_grad_enabled(not forward_only):
+            get_forward_backward_func()(
+                forward_step_func=partial(self._forward, step),
+                data_iterator=feeds,
+                model=self.chunks,
+                num_microbatches=count,
+                seq_length=seq_length,
+                micro_batch_size=rows,
+                forward_only=forward_only,
+            )
+
+    def _forward(self, step: _Step, feed: _Feed | None, model: Any, *rest: Any) -> tuple[Any, Callable[[Any], Any]]:
+        output, loss_func = step.forward_step(feed, model, *rest)
+        if self.seq_length and not getattr(unwrap(model), "post_process", True):
+            self._check_shape(output)
+        return output, partial(self._loss, step, loss_func, feed and feed.latest)
+
+    def _check_shape(self, output: torch.Tensor) -> None:
+        """A message of the wrong size hangs NCCL and aborts gloo."""
+        layout = self.world.layout
+        length = (self.seq_length or 0) // layout.context // (layout.tensor if self.config.sequence_parallel else 1)
+        if output.shape[:2] != (length, layout.micro_batch_size):
+            raise ConfigError(
+                f"a stage's output has the shape {tuple(output.shape)}, where seq_length implies "
+                f"({length}, {layout.micro_batch_size}, ...). For packed or varying rows, leave seq_length out."
+            )
+
+    def _loss(self, step: _Step, loss_func: Callable[[Any], Any], batch: Any, output: Any) -> tuple[Any, ...]:
+        label = (
+            batch.get("labels")
+            if isinstance(batch, Mapping)
+            else batch[-1]
+            if isinstance(batch, tuple | list)
+            else None
+        )
+        if step.keep:
+            step.outputs.append(output.detach().clone())
+            step.labels.append(label)
+        if step.on_microbatch:
+            step.on_microbatch(output.detach(), label)
+        if not step.return_loss:
+            return output.new_zeros(()), {}
+        loss, *counted, metrics = loss_func(output)
+        tokens = counted[0] if counted else _size(batch, step.tokens_each)
+        total = loss if counted else loss * tokens
+        if self._reports:
+            (self._tally.add if counted else self._tally.add_mean)(_LOSS, loss, tokens)
+            for name, value in metrics.items():
+                is_tensor = isinstance(value, torch.Tensor)
+                if len(value) == 2 if isinstance(value, tuple | list) else is_tensor and value.shape == (2,):
+                    self._tally.add(name, *value)  # Megatron's [sum, count]
+                elif counted and is_tensor and value.data_ptr() == loss.data_ptr():
+                    self._tally.add(name, value, tokens)  # the summed loss itself
+                else:
+                    self._tally.add_mean(name, value, tokens)
+        if self.config.calculate_per_token_loss:
+            return total.clone(), torch.as_tensor(tokens, device=self.world.device).int(), {}
+        return (total / (step.tokens_each * self.world.layout.context)).to(
+            loss.dtype
+        ), {}  # Megatron multiplies it back
+
+    def _tally_balance(self, count: int) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # newer versions call the two functions deprecated
+            if entry := moe_utils.get_moe_layer_wise_logging_tracker().get(_BALANCE):
+                counts_layers = self.world.tensor_rank == 0 and self.world.context_rank == 0
+                self._tally.add(_BALANCE, entry["values"].sum(), (entry["values"] != 0).sum() * count * counts_layers)
+            moe_utils.clear_aux_losses_tracker()
+
+
+def _size(batch: Any, unknown: Any) -> Any:
+    """A microbatch's unmasked tokens, as far as Megatron's keys tell."""
+    if isinstance(batch, Mapping) and batch.get("loss_mask") is not None:
+        return batch["loss_mask"].sum()
+    return batch["labels"].numel() if isinstance(batch, Mapping) and batch.get("labels") is not None else unknown
+
+
+class NonPipelineScheduler(Scheduler):
+    """Gradient accumulation. Gradients are reduced only after the last microbatch."""
+
+    _pipelines = False
+
+
+class PipelineScheduler(Scheduler):
+    """1F1B, interleaved if the layout has virtual stages. With a single stage it accumulates."""

@@ -1,0 +1,1 @@
+"""From text files to corpora. Nothing here imports torch."""

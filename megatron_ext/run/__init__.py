@@ -1,0 +1,1 @@
+"""Run folders: their metrics, their checkpoints, and the plan that they record. Nothing here imports torch."""

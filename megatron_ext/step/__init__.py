@@ -1,0 +1,1 @@
+"""From gradients to an update. These modules use torch, and not Megatron."""

@@ -1,0 +1,44 @@
+import pytest
+
+import megatron_ext as mx
+from tests.helpers import RAMP, TINY, command, pretrain
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--tensor-model-parallel-size 3", "world size of 2 is not a multiple of tensor 3"),
+        ("--split 9998,0.002,0.002", "leaves the validation part"),
+        ("--data-path nowhere", "no corpus at"),
+        ("--vocab-size 50", "holds token 99, beyond the model's vocabulary of 50"),
+        ("--rampup-batch-size 4 5 24", "increments of 5"),
+        ("--train-samples 100", "--train-iters and --train-samples"),
+        ("--bf16 --fp16", "cannot both"),
+        ("--moe-router-topk 1", "needs --num-experts"),
+        ("--data-cache-path x", "writes no cache"),
+        ("--use-flash-attn", "unrecognized arguments: --use-flash-attn"),
+        ("--seq-length 99999", "too few for one sample"),
+    ],
+)
+def test_the_launcher_refuses_before_it_starts_a_rank(corpus, tmp_path, flags, cause):
+    status, output = command("launch --cpu --nproc 2 pretrain --save run --data-path", corpus, TINY, RAMP, flags)
+    assert (status, cause in output, list(tmp_path.iterdir())) == (2, True, []), output
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--micro-batch-size 4", "is 4 at step 1, which is not a multiple"),
+        ("--pipeline-model-parallel-size 2 --num-layers 3", "num_layers is 3"),
+        ("--tensor-model-parallel-size 2 --num-query-groups 1", "num_query_groups is 1"),
+        ("--max-position-embeddings 8", "8 positions"),
+        ("--fp8-format hybrid", "fp8 needs Transformer Engine"),
+        ("--context-parallel-size 2", "context parallelism needs Transformer Engine"),
+        ("--backend te", "needs Transformer Engine"),
+        ("--lr-warmup-samples 1000", "warm-up"),
+    ],
+)
+def test_the_ranks_refuse_the_rest(corpus, tmp_path, flags, cause):
+    with pytest.raises(mx.ConfigError, match=cause):
+        pretrain(2, corpus, tmp_path / "run", flags)
+    assert not (tmp_path / "run/metrics.jsonl").exists()

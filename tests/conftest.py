@@ -1,0 +1,29 @@
+import os
+
+import pytest
+
+from megatron_ext import installs
+from megatron_ext.launch.nodes import gpu_count
+from tests.helpers import random_documents, write_corpus
+
+os.environ[installs.CPU_VARIABLE] = "1"  # keeps CUDA-only libraries out of this process; GPU tests start their own
+
+
+def pytest_collection_modifyitems(items):
+    gpus = gpu_count()
+    for item in items:
+        for mark in item.iter_markers("gpu"):
+            if gpus < (needed := mark.args[0] if mark.args else 1):
+                item.add_marker(pytest.mark.skip(reason=f"needs {needed} CUDA devices"))
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    prefix = tmp_path_factory.mktemp("corpus") / "web"
+    write_corpus(prefix, random_documents(300), eod_token=0)
+    return prefix
+
+
+@pytest.fixture(autouse=True)
+def _work_in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,83 @@
+"""Each work-around is needed: with it the job is right, and without it the job fails or goes wrong."""
+
+import multiprocessing
+
+import pytest
+import torch
+
+import megatron_ext as mx
+from megatron_ext.mcore import compat
+from megatron_ext.testing import run_on_ranks
+from tests.mcore.oracle import MODEL, in_one_process, on_layout, relative_error, rows
+
+
+def interleaved(lengths, seq_length, without):
+    samples, layout = rows(lengths), mx.Layout(pipeline=2, virtual=2)
+    results = run_on_ranks(on_layout, 2, layout, samples, {}, seq_length, without, timeout=20)
+    return relative_error(results, run_on_ranks(in_one_process, 1, samples, {})[0]) < 1e-5
+
+
+def reload_optimizer(without):
+    """As Megatron's own loop saves and loads."""
+    from megatron.core import dist_checkpointing
+
+    from megatron_ext.mcore.chunks import checkpoint_metadata, sharded_weights
+
+    compat.applied.add(without)
+    world = mx.initialize(mx.Layout())
+
+    def build():
+        model = mx.build_gpt(world, **MODEL, use_distributed_optimizer=True)
+        return model, mx.build_optimizer(model, lr=1e-2)
+
+    def step(model, optimizer):
+        mx.NonPipelineScheduler(world, model).forward_backward_step(iter(rows()), num_microbatches=1)
+        optimizer.step()
+
+    def state(model, optimizer, loading):
+        return optimizer.sharded_state_dict(sharded_weights(model[0]), loading, metadata=checkpoint_metadata())
+
+    first, second = build(), build()
+    step(*first)
+    dist_checkpointing.save(state(*first, False), ".")
+    helpers = multiprocessing.active_children()
+    second[1].load_state_dict(dist_checkpointing.load(state(*second, True), "."))
+    second[0][0].load_state_dict(first[0][0].state_dict())
+    for each in (first, second):
+        step(*each)
+    return not helpers and all(map(torch.equal, first[0][0].parameters(), second[0][0].parameters()))
+
+
+def moe(without):
+    return run_on_ranks(on_layout, 1, mx.Layout(), rows(), {"num_moe_experts": 4}, 16, without)[0][0] > 0
+
+
+def reloads(without):
+    return run_on_ranks(reload_optimizer, 1, without, timeout=40)[0]
+
+
+JOBS = {
+    "two_stage_interleaving": lambda without: interleaved((16,) * 8, 16, without),
+    "two_stage_shapes": lambda without: interleaved((8, 12, 16, 4) * 2, None, without),
+    "fresh_distributed_adam": reloads,
+    "shared_adam_step": reloads,
+    "distributed_adam_load": reloads,
+    "checkpoint_writer_processes": reloads,
+    "router_without_te": moe,
+}
+
+
+def test_every_workaround_has_a_job():
+    assert JOBS.keys() == {workaround.name for workaround in compat.WORKAROUNDS}
+
+
+@pytest.mark.parametrize("name", [workaround.name for workaround in compat.in_force()])
+def test_the_job_needs_the_workaround(name, tmp_path, monkeypatch):
+    assert JOBS[name](None)
+    (tmp_path / "again").mkdir()
+    monkeypatch.chdir(tmp_path / "again")
+    try:
+        right = JOBS[name](name)
+    except Exception:
+        right = False
+    assert not right
