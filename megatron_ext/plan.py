@@ -6,8 +6,8 @@ from types import MappingProxyType
 from typing import Any
 
 from megatron_ext.batch import BatchSchedule
-from megatron_ext.corpus.reader import Corpus
-from megatron_ext.data.source import Source, Span, common_tokenizer
+from megatron_ext.corpus.reader import Corpus, common_tokenizer
+from megatron_ext.data.source import Source, Span
 from megatron_ext.errors import ConfigError, CorpusError, whole
 from megatron_ext.units import Duration
 

@@ -41,14 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             commands.add_parser(name, help=summary)
         parser.parse_args(words)
     if words[0] == "preprocess":
-        single_threaded()
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # it has no use for NumPy's threads, and without any it can fork
     args = parser_for(words[0]).parse_args(words[1:])
     return guarded(lambda: importlib.import_module(f"{__name__}.{words[0]}").run(args))
-
-
-def single_threaded() -> None:
-    """Keep NumPy from starting threads: preprocessing has no use for them, and without any it can fork."""
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 def status_of(error: BaseException) -> int:

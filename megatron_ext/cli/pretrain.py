@@ -7,7 +7,7 @@ from megatron_ext import signals
 from megatron_ext.cli import recipe_flags
 from megatron_ext.cli.recipe_flags import at_most_one, flag, layout_from, require
 from megatron_ext.cli.recipe_plan import plan_from
-from megatron_ext.data.source import common_tokenizer
+from megatron_ext.corpus.reader import common_tokenizer
 from megatron_ext.errors import ConfigError
 from megatron_ext.plan import Plan
 from megatron_ext.step.policy import StepPolicy

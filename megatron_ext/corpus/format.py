@@ -27,6 +27,7 @@ class Header(NamedTuple):
     offsets_at: int
     boundaries_at: int | None  # None: each sequence is a document
     legacy: bool  # 8-byte lengths, and offsets that count tokens where the others count bytes
+    has_modes: bool
 
     @property
     def offset_unit(self) -> int:
@@ -104,9 +105,8 @@ def read_header(prefix: str, descriptor: int, index_size: int, data_size: int) -
         )
     dialect = ("fairseq" if fairseq else "megatron") + ("-legacy" if legacy else "")
     documents, tokens = count if fairseq else entries - 1, data_size // dtype.itemsize
-    return Header(
-        dialect, dtype, count, documents, tokens, lengths_at, offsets_at, None if fairseq else boundaries_at, legacy
-    )
+    boundaries, has_modes = None if fairseq else boundaries_at, index_size != sizes_allowed[0]
+    return Header(dialect, dtype, count, documents, tokens, lengths_at, offsets_at, boundaries, legacy, has_modes)
 
 
 def _float_width(

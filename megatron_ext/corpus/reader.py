@@ -4,7 +4,7 @@ import itertools
 import operator
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -128,6 +128,18 @@ def _reopen(prefix: str, mode: str, documents: range, fingerprint: str) -> Corpu
     if corpus.pair.fingerprint != fingerprint:
         raise CorpusError(f"{prefix} changed after the corpus was opened. Open it again.")
     return corpus.select(documents.start, documents.stop)
+
+
+def common_tokenizer(corpora: Iterable[Corpus]) -> dict[str, Any] | None:
+    """The tokenizer that the sidecars record. Corpora from different ones are refused."""
+    found: dict[str, tuple[str, dict[str, Any]]] = {}
+    for corpus in corpora:
+        if (about := corpus.pair.sidecar) and about.tokenizer:
+            found.setdefault(about.tokenizer["digest"], (corpus.prefix, about.tokenizer))
+    if len(found) > 1:
+        first, second, *_ = (f"{prefix} ({t['name']}, {t['vocab_size']} tokens)" for prefix, t in found.values())
+        raise CorpusError(f"{first} and {second} come from different tokenizers. Preprocess both with the same one.")
+    return next((tokenizer for _, tokenizer in found.values()), None)
 
 
 def normal_prefix(prefix: StrPath) -> str:

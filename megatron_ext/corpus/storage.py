@@ -51,6 +51,7 @@ class File:
         self.path, self.mode, self.size = path, mode, status.st_size
         self._modified = status.st_mtime_ns
         self._key = next(_keys)
+        weakref.finalize(self, _drop, self._key)
         self._cached: NDArray[np.uint8] | None = None
 
     def open(self) -> BinaryIO:
@@ -111,6 +112,3 @@ class File:
     def close(self) -> None:
         self._cached = None
         _drop(self._key)
-
-    def __del__(self, drop: Any = _drop) -> None:
-        drop(self._key)

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from megatron_ext.corpus.pair import Ints
-from megatron_ext.corpus.reader import Corpus
+from megatron_ext.corpus.reader import Corpus, common_tokenizer
 from megatron_ext.data.gpt import GPTDataset
 from megatron_ext.data.mixture import Mixture, whole_weights
 from megatron_ext.data.permutation import ORDER_VERSION
-from megatron_ext.data.source import Runs, Source, as_positions, common_tokenizer, groups
+from megatron_ext.data.source import Runs, Source, as_positions, groups
 from megatron_ext.data.weights import by_rule, exact
 from megatron_ext.errors import ConfigError
 from megatron_ext.units import Duration

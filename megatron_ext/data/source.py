@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from megatron_ext.corpus.pair import Ints, Pair
 from megatron_ext.corpus.reader import Corpus
 from megatron_ext.data.masks import Masks
-from megatron_ext.errors import ConfigError, CorpusError
+from megatron_ext.errors import ConfigError
 
 
 class Runs(NamedTuple):
@@ -149,18 +149,6 @@ def groups(keys: Ints) -> Iterator[tuple[int, Ints]]:
     order = np.argsort(keys, kind="stable")
     for places in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else ():
         yield int(keys[places[0]]), places
-
-
-def common_tokenizer(corpora: Iterable[Corpus]) -> dict[str, Any] | None:
-    """The tokenizer that the sidecars record. Corpora from different ones are refused."""
-    found: dict[str, tuple[str, dict[str, Any]]] = {}
-    for corpus in corpora:
-        if (about := corpus.pair.sidecar) and about.tokenizer:
-            found.setdefault(about.tokenizer["digest"], (corpus.prefix, about.tokenizer))
-    if len(found) > 1:
-        first, second, *_ = (f"{prefix} ({t['name']}, {t['vocab_size']} tokens)" for prefix, t in found.values())
-        raise CorpusError(f"{first} and {second} come from different tokenizers. Preprocess both with the same one.")
-    return next((tokenizer for _, tokenizer in found.values()), None)
 
 
 def describe_corpus(corpus: Corpus) -> dict[str, Any]:

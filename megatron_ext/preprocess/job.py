@@ -18,8 +18,8 @@ from megatron_ext.preprocess.options import Options
 from megatron_ext.preprocess.records import BadRecordError, texts_of
 from megatron_ext.preprocess.tokenizers import Tokenizer, TokenizerSpec
 
-_BATCH_CHARACTERS = 1 << 20
-_CHECK_EVERY = 4  # batches, starting with the first of each chunk
+_BATCH_CHARACTERS = 1 << 18
+_CHECK_EVERY = 8  # batches, starting with the first of each chunk
 
 
 class Done(NamedTuple):
@@ -80,11 +80,11 @@ class Job:
         reused = old is not None and old[0]["digest"] == name and not old[0]["skipped"]
         skipped: list[list[Any]] = []
         if not reused:
-            arrays, empty = self._encode(self._documents(blocks, skipped))
+            arrays, empty = self._encode(self.documents(blocks, skipped))
             parts.write_part(path, arrays, {"digest": name, "skipped": skipped, "empty": empty})
         yield Done(task, chunk, name, len(skipped), sum(block.progress for block in blocks))
 
-    def _documents(self, blocks: list[readers.Block], skipped: list[list[Any]]) -> list[list[list[str]]]:
+    def documents(self, blocks: list[readers.Block], skipped: list[list[Any]]) -> list[list[list[str]]]:
         documents = []
         for block in blocks:
             word = "row" if block.format in ("parquet", "arrow") else "line"

@@ -1,5 +1,7 @@
 """Worker processes whose death is noticed at once, and that need no `__main__` guard in the caller's script."""
 
+import ctypes
+import gc
 import os
 import signal
 import subprocess
@@ -15,9 +17,18 @@ _ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "RAYON_NUM_THREADS": "1", "FAS
 Call = tuple[str, tuple[Any, ...]]
 
 
+def _reuse_memory() -> None:
+    """Keep glibc from returning each chunk's buffers to the kernel, only to fault them in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
+        mallopt(-1, 64 << 20)  # M_TRIM_THRESHOLD
+
+
 def _serve(connection: Connection, target: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ.update(_ONE_THREAD)
+    gc.freeze()  # a collection would otherwise copy the parent's pages
+    _reuse_memory()
     try:
         target = target or connection.recv()
         while True:

@@ -30,17 +30,18 @@ class Block(NamedTuple):
 def chunks(task: list[Piece], options: Options, size: int) -> Iterator[list[Block]]:
     """A task's records, about `size` bytes at a time."""
     chunk: list[Block] = []
-    filled = 0
+    filled, yielded = 0, False
     for piece in task:
         for block in _table_blocks(piece, options) if piece.format in ("parquet", "arrow") else _blocks(piece, options):
-            if filled >= size and not (piece.format == "jsonl" and piece.stop - piece.start < piece.size):
-                yield chunk
-                chunk, filled = [], 0
             chunk.append(block)
             filled += block.size + 64 * len(block.records)
+            if filled >= size:
+                yield chunk
+                chunk, filled, yielded = [], 0, True
         if stamp_of(piece.path) != piece.stamp:
             raise CorpusError(f"{piece.path} changed while it was being read. Run again once it is complete.")
-    yield chunk
+    if chunk or not yielded:
+        yield chunk
 
 
 def lines_before(path: str, start: int, known: tuple[int, int] = (0, 0)) -> tuple[int, int]:
@@ -99,7 +100,7 @@ def _lines(stream: Stream, stop: int, limit: int) -> Iterator[tuple[list[int], l
         yield list(range(number, number + len(lines))), lines
         number += len(lines)
         if cut:
-            _skip_line(text)
+            _skip_line(text, stop if stream.seekable else None)
 
 
 def _batched(records: Iterable[tuple[int, bytes]]) -> Iterator[tuple[list[int], list[bytes]]]:

@@ -9,6 +9,7 @@ import msgspec
 from megatron_ext.preprocess.options import MAX_NESTING, Options
 
 _decode = msgspec.json.Decoder().decode
+_CONTAINERS = frozenset((dict, list))
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
 
 
@@ -77,9 +78,13 @@ def _checked_texts(record: Any, options: Options) -> list[list[str]]:
 
 
 def _texts(record: Any, options: Options) -> list[list[str]]:
+    if type(record) is dict and len(options.json_keys) == 1:  # the usual record, quickly
+        text = record.get(options.json_keys[0])
+        if type(text) is str and _CONTAINERS.isdisjoint(map(type, record.values())):
+            return [[text]]
     level = [record]
     for _ in range(MAX_NESTING + 1):
-        if not (level := [item for item in level if type(item) in (dict, list)]):
+        if not (level := [item for item in level if type(item) in _CONTAINERS]):
             return [_sequences(record, key) for key in options.json_keys]
         level = [child for item in level for child in (item.values() if type(item) is dict else item)]
     raise BadRecordError(_TOO_DEEP)
