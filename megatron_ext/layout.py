@@ -44,6 +44,11 @@ class Layout:
                 )
         return world_size // (self.tensor * self.pipeline * self.context)
 
+    def running_batch(self, batch: BatchSchedule, data_parallel_size: int, decrease: bool) -> BatchSchedule:
+        """The schedule as it runs, with or without Megatron's `decrease_batch_size_if_needed`."""
+        unit = self.micro_batch_size * data_parallel_size * self.microbatch_multiple
+        return batch.rounded_down(unit) if decrease else batch
+
     def check_batch(self, batch: BatchSchedule, data_parallel_size: int, consumed: int = 0) -> None:
         """Refuse now any batch size still to come that this layout cannot run."""
         step = batch.steps_in(consumed) + 1

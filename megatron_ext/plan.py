@@ -42,6 +42,8 @@ class Plan:
         if not steps:
             raise ConfigError(f'a length of "{length}" is less than the first batch of {batch.size_at(0)} samples.')
         vars(self).update(steps=steps, samples=batch.consumed_after(steps))
+        if data.limit is not None and self.samples > data.limit:
+            raise ConfigError(f"the plan needs {self.samples} samples, and its data has {data.limit}.")
         common_tokenizer(self.corpora())
 
     @property

@@ -87,12 +87,18 @@ class Pair:
 
     @cached_property
     def one_sequence_each(self) -> bool:
+        """Equal counts could also mean that empty documents make up exactly for long ones, so look at the boundaries.
+
+        Of a large index only 16 stretches are read. Should that mislead, `spans` disagrees with `document_lengths`,
+        and the read is refused.
+        """
         header = self.header
         if header.boundaries_at is None or header.documents != header.sequences:
             return header.boundaries_at is None
         boundaries = self._array(header.boundaries_at, "<i8", header.documents + 1)
-        parts = (boundaries[start : start + CHUNK + 1] for start in range(0, header.documents, CHUNK))
-        return all((part[1:] > part[:-1]).all() for part in parts)
+        starts = range(0, header.documents, max(CHUNK, header.documents // 16))
+        parts = ((start, boundaries[start : start + CHUNK]) for start in starts)
+        return all(part[0] == start and (part[1:] > part[:-1]).all() for start, part in parts)
 
     def sequence_starts(self, sequences: Ints) -> Ints:
         """Token offsets, each checked against the offset and length of the sequence before it."""

@@ -142,7 +142,7 @@ class DataLists:
         datasets = self.datasets(part, make, [each for _, each in stages])
         if not listing or not datasets:
             return None
-        names = _names(list(datasets))
+        names = source_names(list(datasets))
 
         def weights(each: Listing) -> Weights:
             present = {names[key]: number for number, key in enumerate(each.entries()) if key in datasets}
@@ -156,7 +156,7 @@ class DataLists:
         return Blend({names[key]: data for key, data in datasets.items()}, {at: weights(each) for at, each in staged})
 
 
-def _names(keys: list[tuple[str, int]]) -> dict[tuple[str, int], str]:
+def source_names(keys: list[tuple[str, int]]) -> dict[tuple[str, int], str]:
     """The file name of each prefix; where those clash, the path; for a repeat, a number too."""
     uses = Counter(os.path.basename(path) for path, repeat in keys if not repeat)
     return {

@@ -113,6 +113,8 @@ class Readable(ABC):
 class Source(Readable):
     """Data that a plan can train on: its order can be stored, counted and searched."""
 
+    limit: int | None = None  # the number of positions, if they do not run on for ever
+
     @abstractmethod
     def describe(self) -> dict[str, Any]:
         """Everything that decides the samples, as JSON."""

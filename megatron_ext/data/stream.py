@@ -60,7 +60,8 @@ class DocumentStream:
     def cut(self, begins: Ints, width: int) -> tuple[Ints, Ints, Ints, Ints, Ints]:
         """The runs of the windows of `width` tokens at `begins`: window, column, offset, count and document."""
         edges = np.stack([begins, begins + width - 1])
-        blocks = np.unique(ranges(*(np.searchsorted(self.block_starts, edges, "right") - 1))[1])
+        blocks = np.sort(ranges(*(np.searchsorted(self.block_starts, edges, "right") - 1))[1])
+        blocks = blocks[np.diff(blocks, prepend=-1) > 0]
         documents, ends = self._lay_out(blocks)
         windows, cells = ranges(*np.searchsorted(ends, edges, "right"))
         heights = len(self.row_starts)

@@ -12,7 +12,7 @@ from megatron_ext.data.source import Readable
 from megatron_ext.errors import ConfigError, CorpusError
 
 Batch = dict[str, torch.Tensor]
-_SIGNED = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_DTYPES = {2: torch.uint16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True)
@@ -28,21 +28,28 @@ class Wire:
         return cls(data.seq_length, data.dtype.itemsize, data.masks)
 
     def size(self, rows: int) -> int:
-        return rows * (
-            8 + (self.seq_length + 1) * self.itemsize + self.masks.need_boundaries * -(-self.seq_length // 8)
-        )
+        """A multiple of 8, so that batches can lie end to end."""
+        bits = self.masks.need_boundaries * -(-self.seq_length // 8)
+        return -(-rows * (8 + (self.seq_length + 1) * self.itemsize + bits) // 8) * 8
 
-    def pack(self, data: Readable, positions: NDArray[np.int64], rows: int, vocab_size: int | None) -> torch.Tensor:
-        """The samples at `positions`, followed by padding up to `rows`."""
+    def pack(
+        self, data: Readable, batches: list[tuple[NDArray[np.int64], int]], vocab_size: int | None
+    ) -> torch.Tensor:
+        """For each (positions, rows): the samples at those positions, followed by padding up to that many rows."""
+        positions = np.concatenate([each for each, _ in batches])
         tokens, starts, lengths = data.read(positions)
-        if tokens.size and (tokens.min() < 0 or (vocab_size is not None and tokens.max() >= vocab_size)):
+        negative = tokens.dtype.kind == "i" and tokens.min(initial=0) < 0
+        if negative or (vocab_size is not None and tokens.max(initial=0) >= vocab_size):
             raise _foreign_token(data, positions, tokens, vocab_size)
-        buffer = np.zeros(self.size(rows), np.uint8)
-        buffer[: lengths.nbytes] = lengths.view(np.uint8)
-        buffer[8 * rows : 8 * rows + tokens.nbytes] = tokens.reshape(-1).view(np.uint8)
-        if starts is not None:
-            bits = np.packbits(starts, axis=1).reshape(-1)
-            buffer[rows * (8 + (self.seq_length + 1) * self.itemsize) :][: len(bits)] = bits
+        buffer, at, row = np.zeros(sum(self.size(rows) for _, rows in batches), np.uint8), 0, 0
+        for each, rows in batches:
+            part = slice(row, row := row + len(each))
+            fields = {0: lengths[part], 8 * rows: tokens[part]}
+            if starts is not None:
+                fields[rows * (8 + (self.seq_length + 1) * self.itemsize)] = np.packbits(starts[part], axis=1)
+            for offset, array in fields.items():
+                buffer[at + offset : at + offset + array.nbytes] = array.reshape(-1).view(np.uint8)
+            at += self.size(rows)
         return torch.from_numpy(buffer)
 
     def unpack(self, buffer: torch.Tensor, rows: int, micro_batch_size: int) -> "Microbatches":
@@ -67,11 +74,12 @@ class Microbatches:
     def __init__(self, wire: Wire, buffer: torch.Tensor, rows: int, micro_batch_size: int) -> None:
         self.wire, self.rows, self.micro_batch_size = wire, rows, micro_batch_size
         end = rows * (8 + (wire.seq_length + 1) * wire.itemsize)
-        self.lengths = buffer[: 8 * rows].view(torch.int64)
-        self.tokens = buffer[8 * rows : end].view(_SIGNED[wire.itemsize]).view(rows, -1)
+        self.lengths = buffer[: 8 * rows].view(torch.int64).float()[:, None]
+        self.tokens = buffer[8 * rows : end].view(_DTYPES[wire.itemsize]).view(rows, -1)
         self.columns = torch.arange(wire.seq_length, device=buffer.device)
+        self.float_columns = self.columns.float()
         if wire.masks.need_boundaries:
-            bits = buffer[end:].cpu().numpy().reshape(rows, -1)
+            bits = buffer[end : end + rows * -(-wire.seq_length // 8)].cpu().numpy().reshape(rows, -1)
             self.host_starts = np.unpackbits(bits, axis=1, count=wire.seq_length).view(np.bool_)
             self.host_starts[:, 0] = True  # rows of padding too
             self.starts = torch.from_numpy(self.host_starts).to(buffer.device, non_blocking=True)
@@ -84,25 +92,24 @@ class Microbatches:
             raise IndexError(number)
         masks, columns = self.wire.masks, self.columns
         rows = slice(number * self.micro_batch_size, (number + 1) * self.micro_batch_size)
-        wide = self.tokens[rows].long()
-        if self.wire.itemsize == 2:
-            wide &= 0xFFFF
-        tokens, labels = wide[:, :-1].contiguous(), wide[:, 1:].contiguous()
-        counted = columns < self.lengths[rows, None]
+        tokens, labels = (
+            each.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
+            for each in (self.tokens[rows, :-1], self.tokens[rows, 1:])
+        )
+        loss_mask = (self.lengths[rows] - self.float_columns).clamp_(0, 1)
         if masks.eod_mask_loss:
-            counted &= tokens != masks.eod_token
-        batch = {"tokens": tokens, "labels": labels, "loss_mask": counted.float()}
-        first = torch.zeros_like(tokens)
+            loss_mask *= tokens != masks.eod_token
+        batch = {"tokens": tokens, "labels": labels, "loss_mask": loss_mask}
         if masks.need_boundaries:
             cuts = self.starts[rows].clone()
             if masks.eod_token is not None:
                 cuts[:, 1:] |= tokens[:, :-1] == masks.eod_token
             first = (columns * cuts).cummax(1).values
-        batch["position_ids"] = columns - first if masks.reset_position_ids else columns.repeat(len(tokens), 1)
+        batch["position_ids"] = columns - first if masks.reset_position_ids else columns.expand_as(tokens).clone()
         if masks.reset_attention_mask:
             batch["cu_seqlens"] = torch.from_numpy(cu_seqlens(self.host_starts[rows]))
         if masks.create_attention_mask:
-            earliest = first if masks.reset_attention_mask else torch.zeros_like(first)
+            earliest = first if masks.reset_attention_mask else torch.zeros_like(tokens)
             batch["attention_mask"] = ((columns > columns[:, None]) | (columns < earliest[:, :, None]))[:, None]
         return batch
 

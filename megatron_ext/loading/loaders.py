@@ -11,9 +11,9 @@ import torch
 from megatron_ext.batch import BatchSchedule
 from megatron_ext.data.full_pass import FullPass
 from megatron_ext.data.source import Readable, Source
-from megatron_ext.errors import ConfigError, Error, one_of, whole
+from megatron_ext.errors import ConfigError, one_of, whole
 from megatron_ext.loading.batches import Batch, Wire, context_slice
-from megatron_ext.loading.workers import GlobalBatch, Shares, read_ahead
+from megatron_ext.loading.workers import GlobalBatch, Shares, buffers_of, read_ahead
 from megatron_ext.parallel import World
 from megatron_ext.plan import Plan
 
@@ -54,10 +54,7 @@ class MicrobatchIterator:
         if route.shares is None:
             buffer = torch.empty(route.wire.size(rows), dtype=torch.uint8, device=world.device)
         else:
-            read = route.shares[batch] if self._buffers is None else next(self._buffers)
-            if isinstance(read, Error):
-                raise read
-            buffer = read.to(world.device, non_blocking=True)
+            buffer = next(self._buffers or buffers_of([route.shares[[batch]]])).to(world.device, non_blocking=True)
         world.broadcast_batch(buffer)
         unpacked = route.wire.unpack(buffer, rows, micro)
         return (context_slice(unpacked[n], world.context_rank, world.layout.context) for n in range(len(unpacked)))

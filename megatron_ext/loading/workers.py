@@ -1,5 +1,6 @@
 """Reading a rank's share of each global batch, ahead of time, in workers that outlast a stop signal."""
 
+import itertools
 import multiprocessing
 import multiprocessing.util
 import os
@@ -18,6 +19,8 @@ from megatron_ext.data.source import Readable
 from megatron_ext.errors import Error
 from megatron_ext.loading.batches import Wire
 from megatron_ext.signals import STOP_SIGNALS, die_with_parent
+
+_BUNDLE_ROWS = 256
 
 
 class GlobalBatch(NamedTuple):
@@ -39,14 +42,30 @@ class Shares(Dataset[Any]):
     ranks: int
     vocab_size: int | None
 
-    def __getitem__(self, batch: GlobalBatch) -> torch.Tensor | Error:
-        places = rank_share(batch.size, self.micro_batch_size, self.rank, self.ranks)
+    def __getitem__(self, batches: list[GlobalBatch]) -> tuple[torch.Tensor, list[int]] | Error:
+        """One buffer, and the size of each batch's part of it."""
+        wire, wanted = Wire.of(self.data), []
+        for batch in batches:
+            places = rank_share(batch.size, self.micro_batch_size, self.rank, self.ranks)
+            wanted.append((batch.start + places[places < batch.real], len(places)))
         try:
-            return Wire.of(self.data).pack(
-                self.data, batch.start + places[places < batch.real], len(places), self.vocab_size
-            )
+            return wire.pack(self.data, wanted, self.vocab_size), [wire.size(rows) for _, rows in wanted]
         except Error as error:
             return error  # raised in a worker, it would arrive wrapped in a traceback
+
+    def bundles(self, batches: Iterable[GlobalBatch]) -> Iterator[list[GlobalBatch]]:
+        """Small batches travel together, as each hand-over costs a millisecond. The first goes alone, to start soon."""
+        remaining = iter(batches)
+        for number, first in enumerate(remaining):
+            fit = min(_BUNDLE_ROWS * self.ranks // first.size, 16) if number else 1
+            yield [first, *itertools.islice(remaining, max(0, fit - 1))]
+
+
+def buffers_of(reads: Iterable[Any]) -> Iterator[torch.Tensor]:
+    for read in reads:
+        if isinstance(read, Error):
+            raise read
+        yield from read[0].split(read[1])
 
 
 def read_ahead(
@@ -58,7 +77,7 @@ def read_ahead(
     loader = DataLoader(
         shares,
         batch_size=None,
-        sampler=batches,
+        sampler=shares.bundles(batches),
         num_workers=workers,
         collate_fn=_unchanged,
         pin_memory=pin,
@@ -71,7 +90,7 @@ def read_ahead(
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     multiprocessing.util.Finalize(iterator, setattr, (closing, "value", 1), exitpriority=10)
-    return iterator
+    return buffers_of(iterator)
 
 
 def _unchanged(buffer: Any) -> Any:

@@ -20,7 +20,7 @@ class Calculator(megatron.NumMicroBatchesCalculator):  # type: ignore[misc]
         self.batch, self.layout, self.decrease_batch_size_if_needed = batch, layout, decrease
         self.micro_batch_size, self.data_parallel_size = layout.micro_batch_size, data_parallel_size
         self.global_batch_size = batch.final_size
-        self.running = running_schedule(batch, layout, data_parallel_size, decrease)
+        self.running = layout.running_batch(batch, data_parallel_size, decrease)
         self.update(consumed, consistency_check=False)
 
     def update(self, consumed_samples: int, consistency_check: bool = True, verbose: bool = False) -> None:
@@ -34,14 +34,6 @@ class Calculator(megatron.NumMicroBatchesCalculator):  # type: ignore[misc]
     def settings(self) -> dict[str, Any]:
         names = ("batch", "micro_batch_size", "data_parallel_size", "decrease_batch_size_if_needed")
         return {name: getattr(self, name) for name in names}
-
-
-def running_schedule(batch: BatchSchedule, layout: Layout, data_parallel_size: int, decrease: bool) -> BatchSchedule:
-    return (
-        batch.rounded_down(layout.micro_batch_size * data_parallel_size * layout.microbatch_multiple)
-        if decrease
-        else batch
-    )
 
 
 def register_microbatch_calculator(

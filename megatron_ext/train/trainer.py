@@ -17,7 +17,7 @@ from megatron_ext.files import StrPath
 from megatron_ext.loading.loaders import EvaluationSet, build_loaders
 from megatron_ext.mcore import backend, chunks
 from megatron_ext.mcore import optimizer as optimizers
-from megatron_ext.mcore.calculator import register_microbatch_calculator, running_schedule
+from megatron_ext.mcore.calculator import register_microbatch_calculator
 from megatron_ext.mcore.groups import seed_step
 from megatron_ext.mcore.learning_rate import LearningRate, LRSchedule
 from megatron_ext.mcore.schedulers import NonPipelineScheduler, PipelineScheduler
@@ -127,7 +127,7 @@ class Trainer:
         self._check_positions()
         schedule = self.lr_schedule or LRSchedule(style="constant")
         self._rates = [LearningRate(schedule, plan, each) for each in self._optimizers.values()]
-        batch = running_schedule(plan.batch, world.layout, world.data_size, self.decrease_batch_size_if_needed)
+        batch = world.layout.running_batch(plan.batch, world.data_size, self.decrease_batch_size_if_needed)
         settings: dict[str, Any] = {"the layout": asdict(world.layout), "the learning-rate schedule": asdict(schedule)}
         settings |= {
             "the learning rates": [optimizers.members(each)[0].config.lr for each in self._optimizers.values()]
