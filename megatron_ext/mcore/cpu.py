@@ -6,7 +6,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -75,6 +75,16 @@ def _caller() -> str:
     return str(sys._getframe(2).f_globals.get("__name__"))
 
 
+@functools.cache
+def _wants_an_index(code: CodeType) -> bool:
+    return "cuda" in code.co_consts and "device" in code.co_names
+
+
+def _current_device() -> torch.device | int:
+    """The CPU itself, which every factory takes; but 0 for a function that may write torch.device("cuda", index)."""
+    return 0 if _wants_an_index(sys._getframe(1).f_code) else CPU
+
+
 def _redirect_tensors() -> None:
     torch.utils._device._device_constructors()  # cached, so `with torch.device("meta")` keeps knowing the originals
     for name in f"{_FACTORIES} {_LIKE_FACTORIES}".split():
@@ -119,7 +129,7 @@ def _redirect_cuda() -> None:
         **{name: constant(0) for name in _MEMORY.split()},
         "is_available": start_up_only(True, False),
         "device_count": start_up_only(1, 0),
-        "current_device": constant(CPU),
+        "current_device": _current_device,
         "memory_stats": constant({}),
         "get_device_properties": constant(properties),
         "is_current_stream_capturing": constant(False),

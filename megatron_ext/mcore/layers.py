@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import itertools
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch.nn import functional
 
 from megatron_ext import installs
 from megatron_ext.errors import ConfigError
+
+_BAND = 128
 
 
 def packed_params(ends: torch.Tensor, device: torch.device) -> PackedSeqParams:
@@ -66,6 +69,8 @@ class Attention(torch.nn.Module):
     def _attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, dropout: float
     ) -> torch.Tensor:
+        if dropout and mask is None and not query.is_cuda:
+            return _attend_in_bands(query, key, value, dropout, self.scale or query.shape[3] ** -0.5)
         repeats = query.shape[2] // key.shape[2]
         if repeats > 1 and query.is_cuda and (mask is not None or query.dtype == torch.float32):
             # Only CUDA's flash kernel takes grouped queries, and otherwise torch would build the full score matrix.
@@ -81,6 +86,24 @@ class Attention(torch.nn.Module):
             enable_gqa=repeats > 1,
         )
         return output.permute(2, 0, 1, 3).flatten(2)
+
+
+def _attend_in_bands(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout: float, scale: float
+) -> torch.Tensor:
+    """torch's fused CPU kernel has no dropout, and its fallback scores the masked half too. Bands of queries skip it."""
+    query = (
+        (query * scale).unflatten(2, (key.shape[2], -1)).permute(1, 2, 0, 3, 4)
+    )  # [batch, group, sequence, head, width]
+    key, value = key.permute(1, 2, 3, 0).contiguous(), value.permute(1, 2, 0, 3).contiguous()
+    outputs = []
+    for start, band in zip(itertools.count(0, _BAND), query.split(_BAND, 2)):
+        rows, heads = band.shape[2:4]
+        future = torch.arange(start + rows) > torch.arange(start, start + rows).repeat_interleave(heads)[:, None]
+        scores = (band.flatten(2, 3) @ key[..., : start + rows]).masked_fill(future, -torch.inf)
+        weights = torch.native_dropout(scores.softmax(-1, torch.float32), dropout, True)[0].to(value.dtype)
+        outputs.append((weights @ value[:, :, : start + rows]).unflatten(2, (rows, heads)))
+    return torch.cat(outputs, 2).permute(2, 0, 1, 3, 4).flatten(2)
 
 
 @functools.cache

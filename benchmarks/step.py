@@ -1,0 +1,112 @@
+"""The Trainer beside a bare loop, and our attention beside Megatron's local one: python benchmarks/step.py [--cuda]"""
+
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.enums import AttnMaskType
+
+import megatron_ext as mx
+from megatron_ext.mcore.layers import Attention
+
+LENGTH, MICRO, MICROBATCHES, STEPS = 128, 2, 4, 100
+MODEL = {"vocab_size": 512, "max_position_embeddings": LENGTH, "num_layers": 2, "hidden_size": 128}
+MODEL |= {"num_attention_heads": 4, "hidden_dropout": 0.0, "attention_dropout": 0.0, "backend": "local"}
+
+
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    started = time.perf_counter()
+    work()
+    torch.cuda.synchronize(device)
+    return time.perf_counter() - started
+
+
+def bare_forward(batches: Iterator[Any], model: Any) -> tuple[Any, Any]:
+    batch = next(batches)
+
+    def loss_func(losses: torch.Tensor) -> tuple[Any, ...]:
+        return (losses.float() * batch["loss_mask"]).sum(), batch["loss_mask"].sum().int(), {}
+
+    return model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"]), loss_func
+
+
+def trainer_overhead(world: mx.World, folder: str) -> None:
+    """Both loops drive one model in turns, so that drift in the machine's speed cancels."""
+    with mx.CorpusWriter(f"{folder}/c", dtype="uint16") as writer:
+        for document in np.random.default_rng(0).integers(512, size=(2000, 300)):
+            writer.add(document)
+    data = mx.GPTDataset(mx.Corpus(f"{folder}/c"), LENGTH)
+    plan = mx.Plan(data, mx.BatchSchedule.constant(MICRO * MICROBATCHES), f"{STEPS + 9} steps")
+    loader = torch.utils.data.DataLoader(data, MICRO)
+    ready = [
+        {key: value.to(world.device) for key, value in batch.items()}
+        for batch, _ in zip(loader, range(MICROBATCHES), strict=False)
+    ]
+    model = mx.build_gpt(world, **MODEL)
+    optimizer = mx.build_optimizer(model, lr=1e-4)
+    model[0].config.finalize_model_grads_func = finalize_model_grads
+
+    def bare() -> None:
+        model[0].zero_grad_buffer()
+        optimizer.zero_grad()
+        sizes = {"num_microbatches": MICROBATCHES, "seq_length": LENGTH, "micro_batch_size": MICRO}
+        get_forward_backward_func()(forward_step_func=bare_forward, data_iterator=iter(ready), model=model, **sizes)
+        optimizer.step()
+
+    steps = mx.Trainer(world, plan, model, optimizer, directory=f"{folder}/run", log_interval=0).run()
+    pairs = [(seconds(partial(next, steps), world.device), seconds(bare, world.device)) for _ in range(STEPS + 4)][4:]
+    steps.close()
+    ours, theirs = (statistics.median(each) * 1e3 for each in zip(*pairs, strict=True))
+    ratio = statistics.median(a / b for a, b in pairs)
+    print(f"Step: Trainer {ours:.1f} ms, bare loop {theirs:.1f} ms; the median of {STEPS} paired ratios is {ratio:.3f}")
+
+
+def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        work()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return int(np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max())
+
+
+def attention(world: mx.World) -> None:
+    for dropout in (0.0, 0.1):
+        config = TransformerConfig(
+            num_layers=1, hidden_size=512, num_attention_heads=8, num_query_groups=2, attention_dropout=dropout
+        )
+        inputs = [torch.randn(2048, 1, heads, 64, device=world.device, requires_grad=True) for heads in (8, 2, 2)]
+        results = []
+        for layer in (DotProductAttention(config, 1, AttnMaskType.causal, "self"), Attention(config)):
+
+            def work(layer: Any = layer, inputs: Any = inputs) -> None:
+                layer(*inputs, None).sum().backward()
+
+            peak = peak_bytes(work, world.device)
+            results.append((statistics.median(seconds(work, world.device) for _ in range(7)), peak))
+        (slow, large), (fast, small) = results
+        print(
+            f"Attention at 2048, forward and backward, dropout {dropout}: Megatron {slow * 1e3:.0f} ms and {large / 1e6:.0f} MB, "
+            f"ours {fast * 1e3:.0f} ms and {small / 1e6:.0f} MB: {slow / fast:.1f} times as fast, {small / large:.2f} of the memory"
+        )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)  # as under `launch`
+    this_world = mx.initialize(mx.Layout(MICRO), cpu="--cuda" not in sys.argv)
+    with tempfile.TemporaryDirectory() as scratch:
+        trainer_overhead(this_world, scratch)
+    attention(this_world)

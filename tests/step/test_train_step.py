@@ -1,0 +1,146 @@
+import collections
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import megatron_ext as mx
+from megatron_ext.step import nested
+from megatron_ext.testing import run_on_ranks
+from tests.helpers import ROOT, process
+
+SHARES = {1: [slice(0, 11)], 2: [slice(0, 7), slice(7, 11)]}  # three microbatches on one rank, and two on the other
+
+
+def make(device="cpu", sparse=False):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(9, 6, sparse=sparse), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 1))
+    batch = {"x": torch.randint(9, (11, 4)), "more": (torch.randn(11, 4), [torch.rand(11, 4) < 0.7])}
+    batch["more"][1][0][:, 0] = True
+    return model.to(device), {
+        "x": batch["x"].to(device),
+        "more": (batch["more"][0].to(device), [batch["more"][1][0].to(device)]),
+    }
+
+
+def loss_fn(model, batch):
+    target, (mask,) = batch["more"]
+    errors = (model(batch["x"])[..., 0] - target)[mask]
+    return errors.square().mean(), {"absolute": errors.abs().mean()}
+
+
+def one_large_batch():
+    model, batch = make()
+    loss, metrics = loss_fn(model, batch)
+    loss.backward()
+    norm = nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    return loss.item(), metrics["absolute"].item(), norm.item(), model(batch["x"]).detach()
+
+
+def wrap(model, kind, device):
+    from torch.distributed import fsdp
+
+    if kind == "fsdp2":
+        mesh = dist.device_mesh.init_device_mesh(device, (dist.get_world_size(),))
+        fsdp.fully_shard(model[1], mesh=mesh)
+        return fsdp.fully_shard(model, mesh=mesh)
+    if kind == "fsdp1":
+        return fsdp.FullyShardedDataParallel(model, device_id=torch.device(device))
+    return nn.parallel.DistributedDataParallel(model) if kind == "ddp" else model
+
+
+def accumulate(kind, scaled, sparse=False, device="cpu"):
+    model, batch = make(device, sparse)
+    model, reductions = wrap(model, kind, device), []
+    if kind == "ddp" and not sparse:
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+        model.register_comm_hook(None, lambda state, bucket: reductions.append(1) or allreduce_hook(state, bucket))
+    result = mx.train_step(
+        model,
+        nested.cut(batch, SHARES[dist.get_world_size()][dist.get_rank()], 11),
+        loss_fn,
+        torch.optim.SGD(model.parameters(), lr=1),
+        micro_batch_size=3,
+        policy=mx.StepPolicy(clip_norm=0.05),
+        scaler=torch.amp.GradScaler(device) if scaled else None,
+        count=lambda microbatch: microbatch["more"][1][0].sum(),
+    )
+    assert len(reductions) <= 1
+    return result, model(batch["x"]).detach().cpu()
+
+
+def check(results):
+    loss, absolute, norm, outputs = one_large_batch()
+    for result, after in results:
+        measured = (result.loss, result.metrics["absolute"], result.updates["optimizer"].grad_norm, result.samples)
+        assert measured == pytest.approx((loss, absolute, norm, 11), rel=1e-5)
+        assert torch.allclose(after, outputs, atol=1e-6)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("kind", ["plain", "ddp", "fsdp1", "fsdp2"])
+def test_it_equals_one_large_batch(kind, scaled):
+    check(run_on_ranks(accumulate, 1 if kind == "plain" else 2, kind, scaled))
+
+
+@pytest.mark.parametrize(("kind", "scaled"), [("plain", True), ("ddp", False)])
+def test_sparse_gradients(kind, scaled):
+    check(run_on_ranks(accumulate, 1 if kind == "plain" else 2, kind, scaled, True))
+
+
+@pytest.mark.gpu(2)
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp1", "fsdp2"])
+def test_on_cuda(kind, scaled):
+    check(run_on_ranks(accumulate, 2, kind, scaled, False, "cuda", cpu=False))
+
+
+@pytest.mark.parametrize("kind", ["fsdp1", "fsdp2"])
+def test_an_overflow_in_one_shard_skips_and_lowers_the_scale_everywhere(kind):
+    def step():
+        model, batch = make()
+        model, scaler = wrap(model, kind, "cpu"), torch.amp.GradScaler("cpu", 8.0)
+        optimizer, unscale = torch.optim.SGD(model.parameters(), lr=1), scaler.unscale_
+
+        def poison(optimizer):
+            gradient = next(model.parameters()).grad
+            if dist.get_rank() == 1:
+                (gradient.to_local() if kind == "fsdp2" else gradient).fill_(math.inf)
+            unscale(optimizer)
+
+        scaler.unscale_ = poison
+        result = mx.train_step(model, batch, loss_fn, optimizer, micro_batch_size=6, scaler=scaler)
+        return result.updates["optimizer"].skipped, scaler.get_scale()
+
+    assert run_on_ranks(step, 2) == [("non-finite", 4.0)] * 2
+
+
+def test_one_optimizer_skips_while_another_steps():
+    model, batch = make()
+    before = [parameter.clone() for parameter in model.parameters()]
+    optimizers = {
+        "table": torch.optim.SGD(model[0].parameters(), lr=1),
+        "rest": torch.optim.SGD(model[1:].parameters(), lr=1),
+    }
+    policy = mx.StepPolicy(clip_norm=1e-6, skip_above=2)
+    result = mx.train_step(model, batch, loss_fn, optimizers, micro_batch_size=4, policy={"table": policy})
+    assert [update.skipped for update in result.updates.values()] == ["above-limit", None]
+    assert list(map(torch.equal, before, model.parameters())) == [True, False, False, False, False]
+    with pytest.raises(mx.ConfigError, match="of its own"):
+        mx.train_step(model, batch, loss_fn, optimizers, micro_batch_size=4, policy=policy)
+
+
+def test_nested_batches():
+    pair = collections.namedtuple("Pair", "x names")(torch.arange(3), ["a", "b", "c"])
+    part = nested.cut({"pair": pair, "scale": torch.tensor(2.0), "task": "x", "none": None}, slice(2, 4), 3)
+    assert (part["pair"].x.tolist(), part["pair"].names, part["scale"], part["task"]) == ([2], ["c"], 2, "x")
+    with pytest.raises(mx.ConfigError, match=r"batch\['a'\] has 3, batch\['b'\]\[0\] has 2"):
+        nested.count_rows({"a": torch.ones(3), "b": [torch.ones(2)]})
+
+
+def test_the_example():
+    assert "32 samples, loss 0.0000" in process("launch --cpu --nproc 2", ROOT / "examples/plain_torch.py").stdout
