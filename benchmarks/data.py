@@ -87,9 +87,7 @@ def first_batch(title: str, prefixes: list[str], samples: int, cache: str) -> No
     mine = seconds(lambda: ours(prefixes, f"{samples} samples").data.take(range(BATCH)), 5)
     peer = seconds(theirs)
     written = sum(path.stat().st_size for path in Path(cache).iterdir()) / 1e6
-    print(
-        f"{title}: Megatron {peer:.2f} s and {written:.0f} MB written, ours {mine * 1e3:.0f} ms: {peer / mine:.0f} times"
-    )
+    print(f"{title}: Megatron {peer:.2f} s, {written:.0f} MB written; ours {mine * 1e3:.0f} ms: {peer / mine:.0f}x")
 
 
 def last_step(prefixes: list[str]) -> None:
@@ -122,9 +120,7 @@ def throughput(world: mx.World, prefix: str, cache: str) -> None:
     for batch in (32, 128):
         plan = ours([prefix], "10M samples", batch)
         mine = statistics.median(rate(mx.build_loaders(world, plan).train, 8000) for _ in range(3))
-        print(
-            f"One worker, {batch} samples a step: Megatron {peer:.1f}M tokens/s, ours {mine:.1f}M: {mine / peer:.1f} times"
-        )
+        print(f"One worker, batch {batch}: Megatron {peer:.1f}M tokens/s, ours {mine:.1f}M: {mine / peer:.1f}x")
 
 
 def main() -> None:

@@ -99,8 +99,10 @@ def attention(world: mx.World) -> None:
             results.append((statistics.median(seconds(work, world.device) for _ in range(7)), peak))
         (slow, large), (fast, small) = results
         print(
-            f"Attention at 2048, forward and backward, dropout {dropout}: Megatron {slow * 1e3:.0f} ms and {large / 1e6:.0f} MB, "
-            f"ours {fast * 1e3:.0f} ms and {small / 1e6:.0f} MB: {slow / fast:.1f} times as fast, {small / large:.2f} of the memory"
+            f"Attention at 2048, forward and backward, dropout {dropout}: "
+            f"Megatron {slow * 1e3:.0f} ms and {large / 1e6:.0f} MB, "
+            f"ours {fast * 1e3:.0f} ms and {small / 1e6:.0f} MB: "
+            f"{slow / fast:.1f} times as fast, {small / large:.2f} of the memory"
         )
 
 

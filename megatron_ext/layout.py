@@ -80,3 +80,25 @@ class Layout:
                 f"sequence and context parallelism cut a sequence into {parts} parts, "
                 f"which does not divide seq_length {seq_length}."
             )
+
+    def check_model(self, layers: int | None, heads: int | None, query_groups: int | None, experts: int | None) -> None:
+        """Refuse a model that cannot be cut this way. None is unknown, or for experts, none."""
+        if layers is not None:
+            check_multiple(layers, "num_layers", self.pipeline * self.virtual, "pipeline x virtual stages")
+        if heads is not None:
+            groups = heads if query_groups is None else whole("num_query_groups", query_groups)
+            check_multiple(heads, "num_attention_heads", self.tensor, "the tensor-parallel size")
+            check_multiple(heads, "num_attention_heads", groups, "num_query_groups")
+            check_multiple(groups, "num_query_groups", self.tensor, "the tensor-parallel size")
+            check_multiple(experts or 1, "the number of experts", self.expert, "the expert-parallel size")
+        if experts and self.tensor > 1 and not self.sequence_parallel:
+            raise ConfigError(
+                "Megatron's MoE layers need sequence parallelism when the tensor-parallel size is above 1."
+            )
+
+
+def check_multiple(total: int, total_name: str, part: int, part_name: str) -> None:
+    if total % part:
+        raise ConfigError(
+            f"{total_name} is {total}, which is not a multiple of {part_name}, {part}. Change one of them."
+        )

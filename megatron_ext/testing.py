@@ -20,6 +20,7 @@ from megatron_ext.signals import die_with_parent
 
 T = TypeVar("T")
 _PRELOAD = ["megatron_ext.train.trainer", "megatron_ext.mcore.model", "torch._dynamo", "torch.distributed.checkpoint"]
+_PRELOAD_IF_IN_USE = ("pytest", "lightning", "megatron.training")
 
 
 def run_on_ranks(function: Callable[..., T], ranks: int, *args: Any, timeout: float = 120, cpu: bool = True) -> list[T]:
@@ -54,7 +55,7 @@ def run_on_ranks(function: Callable[..., T], ranks: int, *args: Any, timeout: fl
 def _start_server() -> None:
     from multiprocessing import forkserver
 
-    forkserver.set_forkserver_preload(_PRELOAD)
+    forkserver.set_forkserver_preload([*_PRELOAD, *(name for name in _PRELOAD_IF_IN_USE if name in sys.modules)])
     before, settings = dict(os.environ), {CPU_VARIABLE: "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     os.environ.update(settings)
     try:

@@ -17,10 +17,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=DTYPE_CODES, help="default: one that holds every input")
 
 
-def _in_folder(folder: str, output: str) -> list[str]:
+def _in_folder(folder: str) -> list[str]:
     """By name. Half of a pair is listed too, so that opening it names the missing half."""
     found = {str(path.absolute())[:-4] for path in Path(folder).iterdir() if path.suffix in (".bin", ".idx")}
-    if not (prefixes := sorted(found - {os.path.abspath(output)})):
+    if not (prefixes := sorted(found)):
         raise CorpusError(f"there is no corpus in {folder}.")
     return prefixes
 
@@ -28,10 +28,6 @@ def _in_folder(folder: str, output: str) -> list[str]:
 def run(args: argparse.Namespace) -> None:
     if not (names := [*args.prefixes, *args.input]):
         raise ConfigError("name the corpora to merge.")
-    prefixes = [
-        each for name in names for each in (_in_folder(name, args.output_prefix) if os.path.isdir(name) else [name])
-    ]
+    prefixes = [each for name in names for each in (_in_folder(name) if os.path.isdir(name) else [name])]
     merged = merge([Corpus(prefix) for prefix in prefixes], args.output_prefix, args.dtype)
-    print(
-        f"{merged.prefix}: {len(merged):,} documents and {merged.num_tokens:,} {merged.dtype} tokens from {len(prefixes)} corpora"
-    )
+    print(f"{merged.prefix}: {len(merged):,} documents, {merged.num_tokens:,} tokens, {merged.dtype}")

@@ -34,6 +34,7 @@ def _misfit(found: Found, ranks: int, decrease: bool) -> str | None:
         size = layout.data_parallel_size(ranks)
         layout.check_batch(layout.running_batch(plan.batch, size, decrease), size, found.consumed)
         layout.check_seq_length(plan.seq_length)
+        layout.check_model(*found.model)
     except ConfigError as error:
         return str(error)
     return None
@@ -52,7 +53,8 @@ def _summary(found: Found, args: argparse.Namespace, ranks: int | None, nproc: i
     for consumed, size, steps in plan.batch.stretches(0, plan.samples):
         stages.append({"first_step": step, "steps": steps, "batch_size": size, "consumed_samples": consumed})
         step += steps or 0
-    sources, corpora = [], plan.data.corpora()
+    sources: list[dict[str, Any]] = []
+    corpora = plan.data.corpora()
     for name, samples in plan.data.counts(plan.samples).items():
         epochs = samples / max(1, (corpora[name].num_tokens - 1) // plan.seq_length)
         sources.append(
@@ -96,9 +98,8 @@ def _print(summary: dict[str, Any], found: Found) -> None:
             if summary["fits"]
             else "It does not fit {ranks} ranks: {reason}".format(**summary)
         )
-    print(
-        f"Node counts that fit, with {summary['ranks_per_node']} ranks each: {', '.join(map(str, summary['node_counts'])) or 'none'}"
-    )
+    counts = ", ".join(map(str, summary["node_counts"])) or "none"
+    print(f"Node counts that fit, with {summary['ranks_per_node']} ranks each: {counts}")
 
 
 def _plot(plan: Plan, path: str) -> None:

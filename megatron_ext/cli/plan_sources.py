@@ -5,7 +5,9 @@ import contextlib
 import os
 import runpy
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -20,17 +22,27 @@ from megatron_ext.plan import Plan
 from megatron_ext.run import metrics, rebuild
 from megatron_ext.run.folder import RunFolder, read_manifest
 
-_LAYOUT = """micro_batch_size tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size num_layers
-    expert_model_parallel_size num_layers_per_virtual_pipeline_stage sequence_parallel decrease_batch_size_if_needed"""
+_LAYOUT = {
+    "micro_batch_size": "micro_batch_size",
+    "tensor_model_parallel_size": "tensor",
+    "pipeline_model_parallel_size": "pipeline",
+    "context_parallel_size": "context",
+    "expert_model_parallel_size": "expert",
+    "num_layers_per_virtual_pipeline_stage": "virtual",
+    "sequence_parallel": "sequence_parallel",
+}
+_MODEL = ("num_layers", "num_attention_heads", "num_query_groups", "num_experts")
 
 
 @dataclass
 class Found:
     plan: Plan
     layout: Layout
+    model: list[int | None] = field(default_factory=lambda: [None] * len(_MODEL))  # as Layout.check_model takes it
     steps_done: int | None = None  # of a run folder
     consumed: int = 0  # at its newest checkpoint
-    earlier: list[tuple[int, Plan]] = field(default_factory=list)  # (up to which step, the plan in force), oldest first
+    # (up to which step, the plan then), oldest first. They are built on demand, as their corpora may be gone.
+    earlier: list[tuple[int, Callable[[], Plan]]] = field(default_factory=list)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -52,24 +64,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--script-args", nargs=argparse.REMAINDER, default=[], help="the rest goes to the script")
     recipe_flags.configure(parser)
+    parser.set_defaults(**dict.fromkeys(_LAYOUT))  # so that a 1 can override the layout of a run or script
 
 
 def find(args: argparse.Namespace, world_size: int | None = None) -> Found:
-    layout = recipe_flags.layout_from(args)
+    recipe_flags.configure(blank := argparse.ArgumentParser())
+    defaults, overrides = vars(blank.parse_args([])), [name for name in _LAYOUT if getattr(args, name) is not None]
+    vars(args).update({name: defaults[name] for name in _LAYOUT if name not in overrides})
+    layout, model = recipe_flags.layout_from(args), [getattr(args, name) for name in _MODEL]
     is_run = args.target != "pretrain" and os.path.isdir(args.target)
     if (args.moved and not is_run) or (args.script_args and (is_run or args.target == "pretrain")):
         raise ConfigError("--moved is for a run folder, and --script-args for a script.")
     if args.target == "pretrain":
         assume = world_size and args.global_batch_size is None and layout.data_parallel_size(world_size)
-        return Found(plan_from(args, assume or None), layout)
-    recipe_flags.configure(blank := argparse.ArgumentParser())
-    given = [name for name, default in vars(blank.parse_args([])).items() if getattr(args, name) != default]
-    if foreign := [name for name in given if name not in _LAYOUT.split()]:
+        return Found(plan_from(args, assume or None), layout, model)
+    allowed = (*_LAYOUT, *_MODEL, "decrease_batch_size_if_needed")
+    if foreign := [name for name, value in defaults.items() if getattr(args, name) != value and name not in allowed]:
         raise ConfigError(
             f"the plan comes from {args.target}, so {recipe_flags.flag(foreign[0])} would have no effect."
         )
     found = _from_run(RunFolder(args.target), args.moved) if is_run else _from_script(args.target, args.script_args)
-    found.layout = layout if given else found.layout
+    found.layout = replace(found.layout, **{_LAYOUT[name]: getattr(layout, _LAYOUT[name]) for name in overrides})
+    found.model = [known if given is None else given for given, known in zip(model, found.model, strict=True)]
     return found
 
 
@@ -93,11 +109,12 @@ def _from_run(folder: RunFolder, moves: list[list[str]]) -> Found:
 
     found = Found(plan(history.plan["data"], history.plan["length"]), Layout())
     found.earlier = [
-        (batch.steps_in(e["until"]), plan(e["data"], f"{e['until']} samples")) for e in history.earlier_data
+        (batch.steps_in(e["until"]), partial(plan, e["data"], f"{e['until']} samples")) for e in history.earlier_data
     ]
     found.steps_done = max((record["step"] for record in metrics.read(folder.path)), default=0)
     for checkpoint in folder.checkpoints()[:1]:
         manifest = read_manifest(checkpoint)
+        found.model = [manifest["model"][name.replace("experts", "moe_experts")] for name in _MODEL]
         found.consumed = manifest["consumed_samples"]
         found.layout = Layout(**{name: size for name, size in manifest["layout"].items() if name != "data"})
     return found

@@ -22,7 +22,7 @@ _MODEL = """num_layers hidden_size num_attention_heads ffn_hidden_size kv_channe
 _MOE = """moe_ffn_hidden_size moe_router_topk moe_aux_loss_coeff moe_z_loss_coeff moe_router_load_balancing_type
     moe_token_dispatcher_type moe_router_pre_softmax"""
 _SCALING = "loss_scale initial_loss_scale min_loss_scale"
-_OPTIMIZER = f"lr min_lr weight_decay adam_beta1 adam_beta2 adam_eps {_SCALING}"
+_OPTIMIZER = f"lr min_lr clip_grad weight_decay adam_beta1 adam_beta2 adam_eps {_SCALING}"
 _POLICY = "clip_from_step skip_above spike_factor spike_window max_consecutive_skips"
 _TRAINER = """load seed eval_interval eval_iters full_validation save_interval keep_checkpoints exit_interval
     log_interval exit_duration_in_mins tensorboard_dir num_workers decrease_batch_size_if_needed allow_plan_change"""

@@ -65,7 +65,8 @@ def _layout(add: Add) -> None:
 def _model(add: Add) -> None:
     add("--vocab-size", type=int, help="default: that of the tokenizer in the corpora's sidecars")
     add("--make-vocab-size-divisible-by", type=int, default=128)
-    sizes = "num-layers hidden-size num-attention-heads ffn-hidden-size kv-channels num-query-groups max-position-embeddings"
+    sizes = "num-layers hidden-size num-attention-heads ffn-hidden-size kv-channels num-query-groups"
+    sizes += " max-position-embeddings"
     for name in f"{sizes} num-experts moe-ffn-hidden-size moe-router-topk recompute-num-layers".split():
         add(f"--{name}", type=int)
     for name in (

@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _step(found: Found, args: argparse.Namespace) -> dict[str, Any]:
-    plan = next((plan for last, plan in found.earlier if args.step <= last), found.plan)
+    plan = next((plan() for last, plan in found.earlier if args.step <= last), found.plan)
     files = {name: Corpus(corpus.prefix) for name, corpus in plan.data.corpora().items()} if args.decode else {}
     samples = []
     for position, spans in zip(plan.positions(args.step), plan.documents(args.step), strict=True):
@@ -35,7 +35,7 @@ def _step(found: Found, args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _document(found: Found, args: argparse.Namespace) -> dict[str, Any]:
-    plans = [*found.earlier, (found.plan.steps, found.plan)]
+    plans = [*((last, plan()) for last, plan in found.earlier), (found.plan.steps, found.plan)]
     names = list(dict.fromkeys(name for _, plan in plans for name in plan.data.corpora()))
     source = names[0] if args.source is None and len(names) == 1 else args.source
     if source not in names:
@@ -57,9 +57,7 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(answer))
     elif args.step is None:
-        print(
-            f"Document {args.document} of {answer['source']} is in steps: {', '.join(map(str, answer['steps'])) or 'none'}"
-        )
+        print(f"Steps with document {args.document}: {', '.join(map(str, answer['steps'])) or 'none'}")
         if answer["steps_to_come"]:
             print(f"Still to come: {', '.join(map(str, answer['steps_to_come']))}")
     else:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from megatron_ext.corpus.reader import Corpus, normal_prefix, parse_split
 from megatron_ext.data.blend import Blend, Weights
 from megatron_ext.data.gpt import GPTDataset
+from megatron_ext.data.permutation import derive
 from megatron_ext.data.weights import by_rule
 from megatron_ext.errors import ConfigError
 from megatron_ext.files import StrPath
@@ -128,7 +129,10 @@ class DataLists:
             return {}
         keys = dict.fromkeys(key for each in (listing, *later) for key in each.entries())
         corpora = {key: self._corpus(key[0], part) for key in keys}
-        return {key: make(corpus, pad_if_short=part > 0) for key, corpus in corpora.items() if corpus is not None}
+        datasets = {key: make(each, pad_if_short=part > 0) for key, each in corpora.items() if each is not None}
+        for (_, repeat), dataset in datasets.items():  # a corpus that is listed twice must not run in step with itself
+            dataset.seed = derive(dataset.seed, repeat) >> 12 if repeat else dataset.seed
+        return datasets
 
     def blend(
         self,

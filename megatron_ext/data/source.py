@@ -103,10 +103,11 @@ class Readable(ABC):
             raise IndexError(f"sample {outside[0]} lies outside an epoch of {size}; take() reads later epochs.")
         return self.samples([index % size for index in wanted])
 
-    def samples(self, positions: ArrayLike) -> list[dict[str, NDArray[Any]]]:
+    def samples(self, positions: ArrayLike, masks: Masks | None = None) -> list[dict[str, NDArray[Any]]]:
         tokens, starts, lengths = self.read(positions)
         return [
-            self.masks.sample(row, None if starts is None else starts[n], lengths[n]) for n, row in enumerate(tokens)
+            (masks or self.masks).sample(row, None if starts is None else starts[n], lengths[n])
+            for n, row in enumerate(tokens)
         ]
 
 

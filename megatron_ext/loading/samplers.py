@@ -7,7 +7,17 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 from numpy.typing import NDArray
-from torch.utils.data import DataLoader, IterableDataset, Sampler, SequentialSampler, default_collate, default_convert
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+    default_collate,
+    default_convert,
+)
 
 from megatron_ext import parallel
 from megatron_ext.batch import BatchSchedule
@@ -50,6 +60,12 @@ class MegatronSampler(Sampler[list[int]]):
         self._consumed = whole("consumed_samples", consumed_samples, 0)
         if self.repeat:
             self.epoch, self._start = self.epochs.locate(consumed_samples)
+            done = self.epochs.batch.stretches(self._start, consumed_samples)
+            if self._start + sum(each.size * (each.steps or 0) for each in done) != consumed_samples:
+                raise ConfigError(
+                    f"no global batch ends at {consumed_samples} samples, so the epochs' ends are unknown. If the "
+                    "batch size has changed, give its whole history as a BatchSchedule.stages."
+                )
         elif consumed_samples > max(self.epochs.size, self.epochs.end(0)):
             raise ConfigError(
                 f"consumed_samples is {consumed_samples}, and the dataset has {self.epochs.size}. "
@@ -79,6 +95,22 @@ class MegatronSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         epoch, start, self.served_indices = self.epoch, self._start, []
+        length = len(self)
+        for number, batch in enumerate(self._batches(epoch, start), 1):
+            if self.record:
+                self.served_indices.append(batch)
+            if number == length:  # before the last batch, as a caller who counts batches never asks for more
+                self._finish(epoch, start)
+            yield batch
+        if not length:
+            self._finish(epoch, start)
+
+    def _finish(self, epoch: int, start: int) -> None:
+        if self.repeat:
+            self.epoch, self._start = epoch + 1, self.epochs.end(start)
+            self._consumed = self._start
+
+    def _batches(self, epoch: int, start: int) -> Iterator[list[int]]:
         for offset, size, real in self.epochs.batches(start, self._consumed):
             parts = self._places(size, real)
             places = np.concatenate(parts)
@@ -87,12 +119,7 @@ class MegatronSampler(Sampler[list[int]]):
                 indices = permute(indices, self.epochs.size, derive(self.seed, epoch))
             indices[places >= real] = PADDING
             for batch in np.split(indices, np.cumsum([len(part) for part in parts[:-1]], dtype=int)):
-                if self.record:
-                    self.served_indices.append(batch.tolist())
                 yield batch.tolist()
-        if self.repeat:
-            self.epoch, self._start = epoch + 1, self.epochs.end(start)
-            self._consumed = self._start
 
     @property
     def may_pad(self) -> bool:
@@ -114,6 +141,19 @@ def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
             f"give the data-parallel rank and world_size, the first below the second; got {rank} and {world_size}."
         )
     return rank, world_size
+
+
+def _check_replaceable(loader: DataLoader[Any], shuffles: bool) -> None:
+    """A sampler that selects or weighs samples must not vanish."""
+    old, batches = loader.sampler, loader.batch_sampler
+    old = batches.sampler if type(batches) is BatchSampler else old if batches is None else batches
+    whole_shuffle = type(old) is RandomSampler and not old.replacement and len(old) == len(old.data_source)
+    if not whole_shuffle and type(old) not in (SequentialSampler, DistributedSampler, MegatronSampler):
+        raise ConfigError(
+            f"the loader's {type(old).__name__} would be lost. Put that choice into its dataset, as a Subset does."
+        )
+    if not shuffles and (whole_shuffle or getattr(old, "shuffle", False)):
+        warnings.warn('the loader shuffles, and its new sampler reads in order; "cyclic" would shuffle.', stacklevel=3)
 
 
 def add_megatron_sampler(
@@ -143,12 +183,7 @@ def add_megatron_sampler(
         raise ConfigError("with in_order=False, batches would leave the order that consumed_samples counts.")
     if isinstance(global_batch_size, BatchSchedule) and rampup_batch_size is not None:
         raise ConfigError("a BatchSchedule has its own ramp. Leave rampup_batch_size out.")
-    if not isinstance(loader.sampler, SequentialSampler) and dataloader_type != "cyclic":
-        name = type(loader.sampler).__name__
-        warnings.warn(
-            f'the loader\'s {name} is replaced, and {dataloader_type!r} reads in order; "cyclic" shuffles.',
-            stacklevel=2,
-        )
+    _check_replaceable(loader, shuffles=dataloader_type == "cyclic")
     batch = (
         global_batch_size
         if isinstance(global_batch_size, BatchSchedule)

@@ -79,7 +79,7 @@ def read_ahead(
         batch_size=None,
         sampler=shares.bundles(batches),
         num_workers=workers,
-        collate_fn=_unchanged,
+        collate_fn=unchanged,
         pin_memory=pin,
         generator=torch.Generator(),  # iter() would otherwise draw from the generator that dropout uses on a CPU
         **(options if workers else {}),
@@ -93,7 +93,7 @@ def read_ahead(
     return buffers_of(iterator)
 
 
-def _unchanged(buffer: Any) -> Any:
+def unchanged(buffer: Any) -> Any:
     return buffer
 
 

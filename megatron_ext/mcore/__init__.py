@@ -21,5 +21,6 @@ except Exception as error:  # a bare transformer-engine raises RuntimeError
     raise ConfigError(f"megatron.core cannot be imported ({type(error).__name__}: {error}). {cause}") from error
 
 VERSION = tuple(int(part) for part in megatron.core.__version__.split(".")[:2])
+LOCATION = megatron.core.__path__[0]
 OLDEST, NEWEST = (0, 16), (0, 21)
 SUPPORTED = "megatron-core 0.16.1 to 0.21"

@@ -74,16 +74,16 @@ def register_microbatch_calculator(
         )
     layout.check_batch(calculator.running, ranks, consumed)
     calculator.update(consumed)
+    return install(calculator)
+
+
+def install(calculator: Calculator) -> Calculator:
     megatron._GLOBAL_NUM_MICROBATCHES_CALCULATOR = calculator
-    share_with_apex(calculator)
-    return calculator
-
-
-def share_with_apex(calculator: Calculator) -> None:
     if installs.has_nvidia_apex():
         with suppress(ImportError):  # Apex dropped apex.transformer after 25.09
             utils: Any = importlib.import_module("apex.transformer.pipeline_parallel.utils")
             utils._GLOBAL_NUM_MICROBATCHES_CALCULATOR = calculator
+    return calculator
 
 
 def num_microbatches() -> int:

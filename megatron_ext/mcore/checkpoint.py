@@ -77,7 +77,9 @@ def _naming(error: type[Exception], what: str) -> Iterator[None]:
             yield
     except CheckpointException as failure:
         rank, (cause, _) = min(failure.failures.items())
-        raise error(f"{what} failed on rank {rank}: {cause.__context__ or cause}") from None
+        # torch reports a failed write as a position that it did not expect.
+        reason = "a write fell short, as on a full disk" if "unexpected pos" in str(cause) else cause
+        raise error(f"{what} failed on rank {rank}: {reason}.") from None
 
 
 def save(world: World, folder: Path, chunks: list[Any], optimizers: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,14 +1,18 @@
 """Work-arounds for faults in Megatron. Each names its versions, and has a test that fails without it."""
 
+import copy
 import functools
+import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core.datasets import utils as dataset_utils
 from megatron.core.optimizer import distrib_optimizer
 from megatron.core.pipeline_parallel import p2p_communication
+from megatron.core.transformer import torch_norm
 from megatron.core.transformer.moe import moe_utils
 
 from megatron_ext.errors import ConfigError
@@ -41,11 +45,15 @@ def in_force() -> list[Workaround]:
     return [workaround for workaround in WORKAROUNDS if workaround.newest >= VERSION]
 
 
-def apply() -> None:
+def check_version() -> None:
     if not OLDEST <= VERSION <= NEWEST:
         raise ConfigError(
             f"megatron-core {'.'.join(map(str, VERSION))} is installed; megatron_ext supports {SUPPORTED}."
         )
+
+
+def apply() -> None:
+    check_version()
     for workaround in in_force():
         if workaround.name not in applied:
             applied.add(workaround.name)
@@ -58,7 +66,7 @@ def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     def install(replacement: Callable[..., Any]) -> None:
         original = getattr(owner, name)
 
-        @functools.wraps(original)
+        @functools.wraps(original, updated=())
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             return replacement(original, *args, **kwargs)
 
@@ -189,3 +197,27 @@ def checkpoint_writer_processes() -> None:
         checkpoint.save(strategies.mcore_to_pyt_state_dict(by_key, False), storage_writer=writer, planner=planner)
 
     strategies.TorchDistSaveShardedStrategy.save = save
+
+
+@_up_to((0, 21))
+def helper_without_makefile() -> None:
+    """Start-up runs make for the dataset helper, although the wheel has it built and has no Makefile."""
+
+    @wrap(dataset_utils, "compile_helpers")
+    def _(original: Any) -> None:
+        if importlib.util.find_spec("megatron.core.datasets.helpers_cpp") is None:
+            original()
+
+
+@_up_to((0, 21))
+def sequence_parallel_torch_norm() -> None:
+    """Megatron's own local layers refuse sequence parallelism, though their norms only lack a mark on each weight."""
+
+    @wrap(torch_norm.WrappedTorchNorm, "__new__")
+    def _(original: Any, cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
+        plain = copy.copy(config)
+        plain.sequence_parallel = False
+        norm = original(cls, plain, *args, **kwargs)
+        for parameter in norm.parameters():
+            parameter.sequence_parallel = config.sequence_parallel
+        return norm

@@ -145,7 +145,7 @@ def _redirect_cuda() -> None:
     for name, replacement in replacements.items():
         setattr(torch.cuda, name, replacement)
     if hasattr(torch.accelerator, "empty_host_cache"):
-        torch.accelerator.empty_host_cache = constant(None)
+        torch.accelerator.empty_host_cache = torch.accelerator.memory.empty_host_cache = constant(None)
     megatron_random._get_cuda_rng_state, megatron_random._set_cuda_rng_state = get_rng_state, set_rng_state
     # The two generators are now one, which Megatron would warn of at every dropout.
     logging.getLogger(megatron_random.__name__).addFilter(lambda record: "CPU RNG state" not in record.getMessage())

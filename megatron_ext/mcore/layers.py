@@ -91,7 +91,7 @@ class Attention(torch.nn.Module):
 def _attend_in_bands(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout: float, scale: float
 ) -> torch.Tensor:
-    """torch's fused CPU kernel has no dropout, and its fallback scores the masked half too. Bands of queries skip it."""
+    """torch's fused CPU kernel has no dropout, and its fallback scores the masked half too. Bands skip that."""
     query = (
         (query * scale).unflatten(2, (key.shape[2], -1)).permute(1, 2, 0, 3, 4)
     )  # [batch, group, sequence, head, width]

@@ -29,21 +29,26 @@ class LRSchedule:
         if (self.style == "WSD") != (self.wsd_decay is not None):
             raise ConfigError('the decay style "WSD" and the length of its decay go together.')
 
+    def horizons(self, plan: Plan) -> tuple[int, int, int | None]:
+        """`warmup`, `decay` and `wsd_decay` in samples."""
+        warmup = plan.samples_in(self.warmup, "the warm-up")
+        decay = plan.samples_in(self.decay or plan.length, "the decay")
+        if warmup >= decay:
+            raise ConfigError(f"the warm-up ({warmup} samples) must end before the decay does ({decay} samples).")
+        last = None
+        if self.wsd_decay and "step" in self.wsd_decay:  # the last steps, which are larger than a ramp's first
+            count = plan.batch.steps_in(plan.samples_in(self.wsd_decay))
+            last = decay - plan.batch.consumed_after(max(0, plan.batch.steps_in(decay) - count))
+        elif self.wsd_decay:
+            last = plan.samples_in(self.wsd_decay, "wsd_decay")
+        return warmup, decay, last
+
 
 class LearningRate:
     """A function of the samples consumed before a step, as in Megatron. It has no state to save."""
 
     def __init__(self, schedule: LRSchedule, plan: Plan, optimizer: Any) -> None:
-        warmup = plan.samples_in(schedule.warmup, "the warm-up")
-        decay = plan.samples_in(schedule.decay or plan.length, "the decay")
-        if warmup >= decay:
-            raise ConfigError(f"the warm-up ({warmup} samples) must end before the decay does ({decay} samples).")
-        last = None
-        if schedule.wsd_decay and "step" in schedule.wsd_decay:  # the last steps, which are larger than a ramp's first
-            count = plan.batch.steps_in(plan.samples_in(schedule.wsd_decay))
-            last = decay - plan.batch.consumed_after(max(0, plan.batch.steps_in(decay) - count))
-        elif schedule.wsd_decay:
-            last = plan.samples_in(schedule.wsd_decay, "wsd_decay")
+        warmup, decay, last = schedule.horizons(plan)
         config = members(optimizer)[0].config
         self._scheduler = OptimizerParamScheduler(
             optimizer,

@@ -15,6 +15,7 @@ from megatron.core.transformer.module import Float16Module
 
 from megatron_ext.data.permutation import derive
 from megatron_ext.errors import ConfigError, one_of, whole
+from megatron_ext.layout import check_multiple
 from megatron_ext.mcore import backend as backends
 from megatron_ext.mcore.chunks import sharded_weights, unwrap
 from megatron_ext.parallel import World
@@ -50,7 +51,7 @@ def build_gpt(
     one_of("position_embedding_type", position_embedding_type, ("learned_absolute", "rope", "none"))
     multiple = whole("make_vocab_size_divisible_by", make_vocab_size_divisible_by)
     padded = -(-whole("vocab_size", vocab_size) // multiple) * multiple
-    _divides(
+    check_multiple(
         padded, "the padded vocabulary (see make_vocab_size_divisible_by)", layout.tensor, "the tensor-parallel size"
     )
     chosen = backends.choose(backend, fp8=bool(transformer_config.get("fp8")), context_parallel=layout.context > 1)
@@ -90,26 +91,12 @@ def build_gpt(
     return chunks
 
 
-def _divides(total: int, total_name: str, part: int, part_name: str) -> None:
-    if total % part:
-        raise ConfigError(
-            f"{total_name} is {total}, which is not a multiple of {part_name}, {part}. Change one of them."
-        )
-
-
 def _config(world: World, backend: str, swiglu: bool, options: dict[str, Any]) -> Any:
     layout, heads, experts = world.layout, options["num_attention_heads"], options.get("num_moe_experts")
-    groups = whole("num_query_groups", options.get("num_query_groups") or heads)
-    if not options.get("num_layers_in_first_pipeline_stage") and not options.get("num_layers_in_last_pipeline_stage"):
-        _divides(options["num_layers"], "num_layers", layout.pipeline * layout.virtual, "pipeline x virtual stages")
+    uneven = options.get("num_layers_in_first_pipeline_stage") or options.get("num_layers_in_last_pipeline_stage")
+    layout.check_model(None if uneven else options["num_layers"], heads, options.get("num_query_groups"), experts)
     if not options.get("kv_channels"):
-        _divides(options["hidden_size"], "hidden_size", heads, "num_attention_heads")
-    _divides(heads, "num_attention_heads", layout.tensor, "the tensor-parallel size")
-    _divides(heads, "num_attention_heads", groups, "num_query_groups")
-    _divides(groups, "num_query_groups", layout.tensor, "the tensor-parallel size")
-    _divides(experts or 1, "the number of experts", layout.expert, "the expert-parallel size")
-    if experts and layout.tensor > 1 and not layout.sequence_parallel:
-        raise ConfigError("Megatron's MoE layers need sequence parallelism when the tensor-parallel size is above 1.")
+        check_multiple(options["hidden_size"], "hidden_size", heads, "num_attention_heads")
     if options.get("fp8") and options.setdefault("fp8_recipe", "tensorwise") == "delayed":
         raise ConfigError(
             "the fp8 recipe 'delayed' keeps its state in a pickle, which we do not load. Use 'tensorwise'."
@@ -142,7 +129,7 @@ def _config(world: World, backend: str, swiglu: bool, options: dict[str, Any]) -
         config = TransformerConfig(**{**defaults, **options}, **fixed)
     except (AssertionError, ValueError, TypeError) as error:
         raise ConfigError(f"Megatron refuses the model's settings: {error}") from None
-    _divides(config.ffn_hidden_size, "ffn_hidden_size", layout.tensor, "the tensor-parallel size")
+    check_multiple(config.ffn_hidden_size, "ffn_hidden_size", layout.tensor, "the tensor-parallel size")
     return config
 
 

@@ -2,8 +2,10 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from megatron_ext.corpus.format import dtype_for
@@ -56,7 +58,10 @@ def build_corpus(
     if not os.path.basename(output_prefix):
         raise ConfigError(f"the output prefix {output_prefix} needs a name after the folder.")
     names = [os.fspath(name) for name in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
-    files, prefix = input_files.list_files(names, say), os.path.abspath(output_prefix)
+    files, prefix = (
+        input_files.list_files(names, say if verbose else partial(warnings.warn, stacklevel=3)),
+        os.path.abspath(output_prefix),
+    )
     spec = TokenizerSpec(os.fspath(tokenizer), os.fspath(merge_file) if merge_file else None, special_tokens, engine)
     loaded = spec.load()
     options = Options(

@@ -72,6 +72,8 @@ def _identify(path: str, format: str) -> tuple[str, bool]:
     """The format, and whether the file can be cut into ranges."""
     with open_stream(path) as stream:
         head = stream.text.read(4096)
+    if not head and stream.seekable and re.search(_COMPRESSED.replace("?", ""), path):
+        raise CorpusError(f"{path} is empty, which no compressed file is. Fetch it again, or leave it out.")
     if format == "auto":
         if _TEXT.search(path):
             format = "text"

@@ -15,7 +15,7 @@ from megatron_ext.files import digest_of
 from megatron_ext.preprocess import parts, readers
 from megatron_ext.preprocess.inputs import Piece
 from megatron_ext.preprocess.options import Options
-from megatron_ext.preprocess.records import BadRecordError, texts_of
+from megatron_ext.preprocess.records import BadRecordError, NotJsonError, texts_of
 from megatron_ext.preprocess.tokenizers import Tokenizer, TokenizerSpec
 
 _BATCH_CHARACTERS = 1 << 18
@@ -93,12 +93,11 @@ class Job:
                     if (texts := texts_of(record, block.format, self.options)) is not None:
                         documents.append(texts)
                 except BadRecordError as reason:
-                    if self.options.on_error == "refuse":
+                    can_skip = not (block.format == "json" and isinstance(reason, NotJsonError))
+                    if self.options.on_error == "refuse" or not can_skip:
                         number += readers.lines_before(block.path, block.start)[1]
-                        raise CorpusError(
-                            f"{block.path}, {word} {number}: {reason}. Mend it, or leave such {word}s out with "
-                            "--on-error skip."
-                        ) from None
+                        way_out = f", or leave such {word}s out with --on-error skip" if can_skip else ""
+                        raise CorpusError(f"{block.path}, {word} {number}: {reason}. Mend it{way_out}.") from None
                     skipped.append([block.path, block.start, number, str(reason)])
         return documents
 

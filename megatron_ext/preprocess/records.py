@@ -17,6 +17,10 @@ class BadRecordError(Exception):
     pass
 
 
+class NotJsonError(BadRecordError):
+    """In a JSON array this may be many items run together, so it cannot be skipped as one."""
+
+
 def texts_of(record: Any, format: str, options: Options) -> list[list[str]] | None:
     """For each key, the document's sequences. None for a blank line."""
     if isinstance(record, bytes):
@@ -63,7 +67,7 @@ def _lenient(text: str) -> Any:
         raise BadRecordError(_TOO_DEEP) from None
     except ValueError as error:
         reason = f"{error.msg} at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        raise BadRecordError(f"it is not one JSON value ({reason}): {text[:40]!r}") from None
+        raise NotJsonError(f"it is not one JSON value ({reason}): {text[:40]!r}") from None
 
 
 def _checked_texts(record: Any, options: Options) -> list[list[str]]:

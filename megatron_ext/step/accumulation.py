@@ -51,41 +51,43 @@ def train_step(
         name: given.get(name) or _default_policies.setdefault(each, StepPolicy()) for name, each in optimizers.items()
     }
     replicas, rows, size = Replicas(model, group), nested.count_rows(batch), whole("micro_batch_size", micro_batch_size)
-    starts = range(0, rows, size)
-    microbatches = [nested.cut(batch, slice(start, start + size), rows) for start in starts]
-    counts = [
-        count(each) if count else min(size, rows - start) for each, start in zip(microbatches, starts, strict=True)
-    ]
-    weights = [torch.as_tensor(each).to(replicas.device, torch.float64) for each in counts]
-    table = torch.zeros(replicas.size, 2, dtype=torch.float64, device=replicas.device)
-    mine = table[dist.get_rank(replicas.group) if replicas.size > 1 else 0]
-    mine[0], mine[1] = rows, sum(weights)
-    all_rows, all_counts = replicas.total(table).T.tolist()
-    if not min(all_rows) or not sum(all_counts) > 0:
-        raise ConfigError(
-            f"every rank needs a row, and the batch something to count; got {all_rows} rows and counts {all_counts}."
-        )
-    if replicas.fsdp1 or replicas.fsdp2:  # each forward pass gathers weights, so all ranks must make equally many
-        missing = math.ceil(max(all_rows) / size) - len(microbatches)
-        microbatches, weights = microbatches + microbatches[-1:] * missing, weights + [weights[0] * 0] * missing
-
+    work, samples, total = _share_out(replicas, batch, rows, size, count)
     tally = _tallies.setdefault(model, Tally(replicas.device, replicas.group, replicas.size > 1))
     tally.clear()
     for each in optimizers.values():
         each.zero_grad()
-    for number, (microbatch, weight) in enumerate(zip(microbatches, weights, strict=True), 1):
-        with replicas.holding_back(number < len(microbatches)):
+    for number, (microbatch, weight) in enumerate(work, 1):
+        with replicas.holding_back(number < len(work)):
             result = loss_fn(model, microbatch)
             loss, metrics = result if isinstance(result, tuple) else (result, {})
             for name, value in {**metrics, "loss": loss}.items():
                 tally.add_mean(name, value, weight)
-            share = loss * (weight * replicas.size / sum(all_counts)).to(
-                loss.device, torch.promote_types(loss.dtype, torch.float32)
-            )
+            share = loss * (weight * replicas.size / total)
             (scaler.scale(share) if scaler else share).backward()
     updates = _update(replicas, optimizers, policies, scaler if scaler and scaler.is_enabled() else None)
     means = {name: mean(*pair) for name, pair in tally.reduce().items()}
-    return TrainStepResult(means["loss"], means, int(sum(all_rows)), updates)
+    return TrainStepResult(means["loss"], means, samples, updates)
+
+
+def _share_out(
+    replicas: Replicas, batch: Any, rows: int, size: int, count: Callable[[Any], Any] | None
+) -> tuple[list[tuple[Any, float]], int, float]:
+    """This rank's (microbatch, count) pairs, and the rows and the count of all ranks."""
+    parts = [
+        (nested.cut(batch, slice(start, start + size), rows), min(size, rows - start)) for start in range(0, rows, size)
+    ]
+    work = [(part, float(count(part) if count else length)) for part, length in parts]
+    work = [each for each in work if each[1]] or work[:1]  # a mean over nothing is NaN, and so is 0 times that
+    table = torch.zeros(replicas.size, 3, dtype=torch.float64)
+    table[dist.get_rank(replicas.group) if replicas.size > 1 else 0] = torch.tensor(
+        [rows, sum(weight for _, weight in work), len(work)], dtype=torch.float64
+    )
+    all_rows, counts, passes = replicas.total(table.to(replicas.device)).T.tolist()
+    if not min(all_rows) or not sum(counts) > 0:
+        raise ConfigError(f"every rank needs a row, and the batch a count above 0; got {all_rows} and {counts}.")
+    if replicas.fsdp1 or replicas.fsdp2:  # each forward pass gathers weights, so all ranks must make equally many
+        work += [(work[-1][0], 0.0)] * (int(max(passes)) - len(work))
+    return work, int(sum(all_rows)), sum(counts)
 
 
 @torch.no_grad()

@@ -47,7 +47,7 @@ class Replicas:
     def norms(self, optimizers: list[torch.optim.Optimizer]) -> list[float]:
         """Each optimizer's gradient norm over the whole model, the same on every rank."""
         shards = {
-            id(parameter): module.process_group.size()
+            id(parameter): dist.get_world_size(module.process_group)
             for module in self.fsdp1
             for flat in module.params
             for parameter in (flat, *(flat._params or ()))

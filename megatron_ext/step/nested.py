@@ -34,7 +34,7 @@ def count_rows(batch: Any) -> int:
 
 
 def cut(value: Any, part: slice, rows: int) -> Any:
-    """Tensors are cut, and so are lists with one plain item for each row, such as texts. The rest is passed on whole."""
+    """Tensors are cut, and so are lists with one plain item for each row, such as texts. The rest is passed on."""
     if _has_rows(value):
         return value[part]
     if isinstance(value, Mapping):

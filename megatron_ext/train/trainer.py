@@ -71,10 +71,11 @@ class Trainer:
             raise ConfigError(f"exit_duration_in_mins must be above 0, not {self.exit_duration_in_mins}.")
         self._chunks = chunks.as_list(self.model)
         self._optimizers, given = by_name(self.optimizer, self.policy)
-        self._policies = {
-            name: given.get(name) or StepPolicy(clip_norm=optimizers.members(each)[0].config.clip_grad or None)
-            for name, each in self._optimizers.items()
-        }
+        self._policies = {name: given.get(name) or StepPolicy() for name in self._optimizers}
+        for name, policy in self._policies.items():
+            policy.clip_norm = (
+                policy.clip_norm or optimizers.members(self._optimizers[name])[0].config.clip_grad or None
+            )
         self._reporter = Reporter(self.world.rank == 0, whole("log_interval", self.log_interval, 0))
         folder = None if self.directory is None else RunFolder(self.directory)
         self._state = RunState(self.world, self._chunks, self._optimizers, self._policies, self._reporter, folder)
@@ -126,7 +127,7 @@ class Trainer:
         cleanup.callback(faulthandler.cancel_dump_traceback_later)
         self._check_positions()
         schedule = self.lr_schedule or LRSchedule(style="constant")
-        self._rates = [LearningRate(schedule, plan, each) for each in self._optimizers.values()]
+        schedule.horizons(plan)  # refuse it before the folder is touched
         batch = world.layout.running_batch(plan.batch, world.data_size, self.decrease_batch_size_if_needed)
         settings: dict[str, Any] = {"the layout": asdict(world.layout), "the learning-rate schedule": asdict(schedule)}
         settings |= {
@@ -135,6 +136,7 @@ class Trainer:
         settings |= {name: getattr(self, name) for name in _AGREED}
         load = None if self.load is None else RunFolder(self.load)
         self.plan = plan = state.open(cleanup, plan, batch, load, self.allow_plan_change, settings)
+        self._rates = [LearningRate(schedule, plan, each) for each in self._optimizers.values()]
         self._first_step = self.step + 1
         rate = self._rates[0].set(self.consumed_samples)
         if state.next_lr is not None and not math.isclose(rate, state.next_lr, rel_tol=1e-9):

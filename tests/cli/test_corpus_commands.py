@@ -37,6 +37,8 @@ def test_a_merge_widens_and_converts(dialect):
 def test_a_merge_does_not_overwrite_an_input_or_skip_half_a_pair():
     write_corpus("d/a", DOCUMENTS)
     assert "both an input and the output" in command("merge d/a --output-prefix d/a")[1]
+    write_corpus("d/z", DOCUMENTS)
+    assert "both an input and the output" in command("merge d --output-prefix d/a")[1]
     Path("d/b.bin").touch()
     assert "b.idx" in command("merge d --output-prefix m")[1]
 

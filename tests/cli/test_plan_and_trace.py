@@ -41,12 +41,15 @@ def test_layouts_and_heavy_repetition(corpus):
     assert (summary["fits"], summary["node_counts"]) == (False, [1, 2, 3, 4, 6, 12])
     assert "data_parallel_size 10" in summary["reason"] and "web is repeated" in summary["warnings"][0]
     assert command("plan --nodes 6 --data-path", corpus, flags)[0] == 0
+    assert "heads is 6" in answer("plan --nodes 6 --num-attention-heads 6 --data-path", corpus, flags)["reason"]
 
 
 def test_a_script_is_planned_and_then_runs_as_planned(texts):
     script = ROOT / "examples/staged_blend.py"
     summary = answer("plan", script, "--nproc 2 --script-args", texts, "run")
     assert summary["fits"] and summary["node_counts"] == [1] and not Path("run").exists()
+    for flags, fits in (("--tensor-model-parallel-size 1", False), ("--micro-batch-size 1", True)):
+        assert answer("plan", script, "--nproc 4", flags, "--script-args", texts, "run")["fits"] == fits
     assert "would have no effect" in command("plan", script, "--seq-length 4")[1]
     assert process("launch --cpu", script, texts, "run").returncode == 0
     assert column("run", "consumed_samples")[-1] == summary["samples"] == answer("plan run")["samples"]

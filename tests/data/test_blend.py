@@ -157,3 +157,9 @@ def test_megatrons_ways_of_listing_corpora(sources, encoding):
         "WEIGHT PREFIX"
         in command("plan --seq-length 8 --global-batch-size 4 --train-iters 1 --data-path 3 data/a data/b")[1]
     )
+
+
+def test_a_corpus_listed_twice_gets_two_orders(sources):
+    flags = "--seq-length 8 --global-batch-size 8 --train-iters 1 --data-path 1 data/a 1 data/a"
+    samples = json.loads(command("trace --json --step 1", flags)[1])["samples"]
+    assert len({(each["documents"][0]["document"], each["documents"][0]["start"]) for each in samples}) > 4

@@ -110,3 +110,17 @@ def test_padding_is_marked_and_served_indices_are_recorded():
 def test_bad_settings_are_named(options, cause):
     with pytest.raises(mx.ConfigError, match=cause):
         mx.add_megatron_sampler(DataLoader(range(10)), **{"micro_batch_size": 2, "global_batch_size": 4, **options})
+
+
+def test_a_pass_that_is_counted_out_ends_its_epoch_too():
+    cyclic = loader(100, 10, 10, dataloader_type="cyclic", consumed_samples=40)
+    assert [len(list(itertools.islice(cyclic, len(cyclic)))) for _ in range(2)] == [6, 10]
+    with pytest.raises(mx.ConfigError, match="no global batch ends at 24"):
+        loader(100, 10, 10, dataloader_type="cyclic", consumed_samples=24)
+
+
+def test_a_sampler_that_selects_is_not_dropped():
+    with pytest.raises(mx.ConfigError, match="SubsetRandomSampler would be lost"):
+        mx.add_megatron_sampler(DataLoader(range(9), sampler=torch.utils.data.SubsetRandomSampler(range(4))), 1, 1)
+    with pytest.warns(UserWarning, match="reads in order"):
+        mx.add_megatron_sampler(DataLoader(range(9), shuffle=True), 1, 1)

@@ -56,7 +56,31 @@ def reloads(without):
     return run_on_ranks(reload_optimizer, 1, without, timeout=40)[0]
 
 
+def compiles(without):
+    from megatron.core.datasets import utils
+
+    compat.applied.add(without)
+    compat.apply()
+    try:
+        return utils.compile_helpers() is None
+    except SystemExit:
+        return False
+
+
+def marks_norms(without):
+    from megatron.core.transformer import TransformerConfig, torch_norm
+
+    compat.applied.add(without)
+    compat.apply()
+    config = TransformerConfig(
+        num_layers=1, hidden_size=8, num_attention_heads=2, tensor_model_parallel_size=2, sequence_parallel=True
+    )
+    return torch_norm.WrappedTorchNorm(config=config, hidden_size=8).weight.sequence_parallel
+
+
 JOBS = {
+    "helper_without_makefile": lambda without: run_on_ranks(compiles, 1, without)[0],
+    "sequence_parallel_torch_norm": lambda without: run_on_ranks(marks_norms, 1, without)[0],
     "two_stage_interleaving": lambda without: interleaved((16,) * 8, 16, without),
     "two_stage_shapes": lambda without: interleaved((8, 12, 16, 4) * 2, None, without),
     "fresh_distributed_adam": reloads,

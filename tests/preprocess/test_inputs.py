@@ -180,7 +180,8 @@ def test_files_folders_and_globs_come_in_a_stable_order():
         Path(name).parent.mkdir(exist_ok=True, parents=True)
         Path(name).write_text(jsonl([name]))
     for _ in range(2):  # the second run finds the first one's outputs in the folder
-        (summary,) = mx.build_corpus(["z.jsonl", "d", "g*.jsonl"], "d/out", tokenizer="bytes")
+        with pytest.warns(UserWarning, match="Not reading .* other files in d"):
+            (summary,) = mx.build_corpus(["z.jsonl", "d", "g*.jsonl"], "d/out", tokenizer="bytes")
         assert texts_in(summary.prefix) == ["z.jsonl", "d/a/x.jsonl", "d/b.jsonl", "g1.jsonl", "g2.jsonl"]
     for names, cause in ((["z.jsonl", "*.jsonl"], "twice"), (["nothing*"], "no input file")):
         with pytest.raises(mx.CorpusError, match=cause):
@@ -200,3 +201,15 @@ def test_two_keys_give_two_complete_pairs():
     Path("in.jsonl").write_text(jsonl(meta={"title": "t"}))
     mx.build_corpus("in.jsonl", "out", tokenizer="bytes", json_keys=["text", "meta.title"])
     assert (texts_in("out_text_document"), texts_in("out_meta.title_document")) == (TEXTS, ["t"] * 100)
+
+
+def test_what_could_hide_many_documents_is_never_skipped():
+    array = (
+        json.dumps([{"text": f"item {n}."} for n in range(100)])
+        .replace("item 10.", 'a " b')
+        .replace("item 90.", 'a " b')
+    )
+    with pytest.raises(mx.CorpusError, match="line 1: it is not one JSON value"):
+        build(array, "in.json", on_error="skip")
+    with pytest.raises(mx.CorpusError, match="in.jsonl.gz is empty"):
+        build(b"", "in.jsonl.gz", on_error="skip")

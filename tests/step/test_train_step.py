@@ -144,3 +144,16 @@ def test_nested_batches():
 
 def test_the_example():
     assert "32 samples, loss 0.0000" in process("launch --cpu --nproc 2", ROOT / "examples/plain_torch.py").stdout
+
+
+def test_a_microbatch_with_nothing_to_count_is_left_out():
+    model = nn.Linear(1, 1)
+    result = mx.train_step(
+        model,
+        torch.tensor([1.0, 1, 0, 0])[:, None],
+        lambda model, mask: (model(mask) * mask).sum() / mask.sum(),
+        torch.optim.SGD(model.parameters(), lr=1),
+        micro_batch_size=2,
+        count=torch.sum,
+    )
+    assert result.updates["optimizer"][:2] == (pytest.approx(2**0.5), None)

@@ -135,6 +135,7 @@ def test_rounded_down_batches_resume_on_another_size(corpus, tmp_path):
     pretrain(2, corpus, tmp_path, base=flags)
     pretrain(1, corpus, tmp_path, base=flags)
     assert column(tmp_path, "consumed_samples") == [6, 12, 19, 26]
+    assert column(tmp_path, "lr")[:2] == pytest.approx([1e-2, 1e-2 * 18 / 24]), "the decay ends with the real last step"
 
 
 def test_resume_takes_the_newest_whole_checkpoint_and_names_a_damaged_one(corpus, unbroken, stopped):

@@ -1,0 +1,133 @@
+import argparse
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+import megatron_ext as mx
+from megatron_ext.testing import run_on_ranks
+from tests.helpers import ROOT
+
+
+class Recorder(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.trained, self.validated = torch.nn.Parameter(torch.ones(1)), [], []
+
+    def training_step(self, batch):
+        self.trained += [(self.global_step, self.current_epoch, item) for item in batch["n"].tolist()]
+        return self.weight.sum()
+
+    def validation_step(self, batch):
+        self.validated += batch["n"][~batch.get("is_padding", torch.zeros(len(batch["n"]), dtype=bool))].tolist()
+        self.log("seen", 1.0, sync_dist=True, batch_size=len(batch["n"]))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def fit(steps, resume=None, folder="saved", validation=5, consumed_in_model=None, **options):
+    """A global batch of 4, and an epoch of 5 steps."""
+    from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+
+    ranks, model = torch.distributed.get_world_size(), Recorder()
+    model.consumed_samples = consumed_in_model
+    data = mx.DataModule(
+        [{"n": n} for n in range(22)],
+        [{"n": n} for n in range(validation)],
+        train_batch_size=2,
+        validation_batch_size=2,
+        **options,
+    )
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        devices=ranks,
+        strategy="ddp",
+        plugins=[TorchElasticEnvironment()],
+        accumulate_grad_batches=2 // ranks,
+        max_steps=steps,
+        callbacks=[ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)],
+        num_sanity_val_steps=0,
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(model, datamodule=data, ckpt_path=resume)
+    return model.trained, model.validated
+
+
+def on_ranks(ranks, *args, **options):
+    trained, validated = zip(*run_on_ranks(lambda: fit(*args, **options), ranks), strict=True)
+    return sorted(item for each in trained for item in each), sorted(item for each in validated for item in each)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lightning")
+    return folder, *on_ranks(2, 12, folder=folder, num_workers=1)
+
+
+def test_epochs_and_evaluation_neither_repeat_nor_drop(unbroken):
+    _, trained, validated = unbroken
+    first, second = ([item for _, epoch, item in trained if epoch == n] for n in (0, 1))
+    assert len(set(first)) == len(set(second)) == 20 and first != second
+    assert validated == sorted([*range(5)] * 2)
+    assert on_ranks(2, 5, validation=1)[1] == [0]
+
+
+@pytest.mark.parametrize(("ranks", "step"), [(2, 3), (1, 7), (2, 5)])
+def test_a_resume_sees_the_samples_of_an_unbroken_run(unbroken, ranks, step):
+    folder, trained, _ = unbroken
+    assert on_ranks(ranks, 12, folder / f"step={step}.ckpt")[0] == [each for each in trained if each[0] >= step]
+
+
+@pytest.mark.parametrize(("in_model", "first_step"), [(None, 3), (4, 1)])
+def test_a_checkpoint_without_our_count(unbroken, in_model, first_step):
+    folder, trained, _ = unbroken
+    checkpoint = torch.load(folder / "step=3.ckpt")
+    assert checkpoint.pop("DataModule")["consumed_samples"] == 12
+    torch.save(checkpoint, "old.ckpt")
+    seen = on_ranks(2, 4, "old.ckpt", consumed_in_model=in_model)[0]
+    assert [item for *_, item in seen] == [item for step, _, item in trained if step == first_step]
+
+
+def test_the_data_parallel_rank_is_used_and_the_datasets_own_collate():
+    class Data(list):
+        collate_fn = staticmethod(tuple)
+
+    def batches():
+        mx.initialize(mx.Layout(tensor=2))
+        return list(mx.DataModule(Data(range(4)), train_batch_size=2, sampler="sequential").train_dataloader())
+
+    assert run_on_ranks(batches, 4) == [[(0, 1)], [(0, 1)], [(2, 3)], [(2, 3)]]
+
+
+def test_files_names_flags_and_the_example(tmp_path, monkeypatch, capsys):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    Path("set").mkdir()
+    for name in ("train", "test"):
+        Path(f"set/{name}.jsonl").write_text("".join(json.dumps({"x": n, "y": 3 * n}) + "\n" for n in range(64)))
+    parser = mx.DataModule.add_arguments(argparse.ArgumentParser())
+    for flags in (
+        "--dataset-name set --test-split test",
+        "--train-file set/train.jsonl --test-file set/test.jsonl --file-type json",
+    ):
+        data = mx.DataModule.from_arguments(
+            parser.parse_args([*flags.split(), "--test-batch-size", "32"]), collate_fn=len
+        )
+        data.prepare_data(), data.setup()
+        assert (list(data.test_dataloader()), data.val_dataloader(), len(data.train_dataloader())) == ([32, 32], [], 8)
+    with pytest.raises(mx.ConfigError, match="no split 'dev'"):
+        mx.DataModule(dataset_name="set", validation_split="dev").setup()
+    for steps in (2, 5):
+        monkeypatch.setattr(sys, "argv", ["example", "--train-file", "set/train.jsonl", "--steps", str(steps)])
+        runpy.run_path(str(ROOT / "examples/lightning_resume.py"), run_name="__main__")
+        assert f"{8 * steps} samples consumed" in capsys.readouterr().out

@@ -1,0 +1,136 @@
+"""A stock script on the megatron-core 0.21 wheel, against a run of Megatron-LM 0.16.1 with its own rampup."""
+
+import contextlib
+import importlib.util
+import io
+import json
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import megatron_ext as mx
+from megatron_ext.testing import run_on_ranks
+from tests.helpers import ROOT, process, words
+
+EXAMPLE = ROOT / "examples/stock_pretrain.py"
+REFERENCE = json.loads((ROOT / "tests/fixtures/megatron_0.16.1_rampup.json").read_text())
+MODEL = """--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 16 --max-position-embeddings 16
+    --hidden-dropout 0 --attention-dropout 0 --tokenizer-type NullTokenizer --vocab-size 100 --lr 1e-2
+    --micro-batch-size 1 --log-interval 1 --eval-interval 5 --eval-iters 1 --num-workers 0 --use-cpu-initialization"""
+RAMP = "--global-batch-size 8 --rampup-batch-size 2 2 24"
+SAMPLES = "--train-samples 48 --lr-warmup-samples 8"
+SAVE = "--save run --load run --save-interval 100"
+has_training = pytest.mark.skipif(
+    not importlib.util.find_spec("megatron.training"), reason="the wheel has no megatron.training"
+)
+
+
+def data(corpus):
+    return words("--split 80,20,0 --data-cache-path cache --data-path", corpus)
+
+
+def parse(output):
+    def numbers(name):
+        return [float(value) for value in re.findall(rf"{name}: +([\d.E+-]+) *\|", output)]
+
+    names = {"batch": "global batch size", "lr": "learning rate", "grad_norm": "grad norm", "valid": "lm loss value"}
+    return {key: numbers(name) for key, name in names.items()}
+
+
+def stock(ranks, *flags, plan=None):
+    """Run the example on ranks that are up already, and return all that they print."""
+
+    def run():
+        from megatron_ext.mcore import stock
+
+        if plan:
+            mx.adapt = lambda pretrain: stock.adapt(pretrain, plan)
+        sys.argv = words(EXAMPLE, MODEL, "--global-batch-size 8" * bool(plan), *flags)
+        with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.suppress(SystemExit):
+            runpy.run_path(str(EXAMPLE), run_name="__main__")
+        return output.getvalue()
+
+    return parse("".join(run_on_ranks(run, ranks)))
+
+
+def assert_reference(found):
+    assert found["batch"] == REFERENCE["batch"] == [2, 2, 2, 2, 4, 4, 6, 6, 8, 8]
+    assert found["lr"] == REFERENCE["lr"]
+    assert found["grad_norm"] == pytest.approx(REFERENCE["grad_norm"], abs=1e-3)  # the log has three decimals
+    assert found["valid"][-1] == pytest.approx(REFERENCE["valid"][-1], abs=1e-5)
+
+
+@has_training
+def test_an_unedited_script_under_launch_stock_equals_0_16_1(corpus):
+    Path("plain.py").write_text(EXAMPLE.read_text().replace("pretrain = mx.adapt(pretrain)", ""))
+    result = process("launch --cpu --stock plain.py", MODEL, RAMP, SAMPLES, SAVE, data(corpus))
+    assert result.returncode == 0 and "CPU mode sets --transformer-impl local" in result.stderr, result.stderr
+    assert_reference(parse(result.stdout))
+
+
+@has_training
+def test_stopped_and_resumed_on_another_size_it_ends_the_same(corpus):
+    flags = (RAMP, SAMPLES, SAVE, data(corpus), "--use-distributed-optimizer")
+    first, second = stock(1, *flags, "--exit-interval 6"), stock(2, *flags)
+    assert_reference({key: first[key] + second[key] for key in first})
+
+
+@has_training
+@pytest.mark.parametrize(
+    "flags",
+    [
+        words(RAMP, "--train-iters 10 --lr-warmup-iters 4"),
+        words("--train-samples 44 --lr-warmup-samples 8 --step-batch-size-schedule", ["0:2 128:4 256:6 384:8"]),
+    ],
+)
+def test_horizons_count_the_samples_that_steps_really_have(corpus, flags):
+    found = stock(1, flags, data(corpus))
+    consumed = [2, 4, 6, 8, 12, 16, 22, 28, 36, 44]
+    assert found["batch"] == REFERENCE["batch"]
+    assert found["lr"] == pytest.approx([1e-2 * min(n / 8, (44 - n) / 36) for n in consumed], rel=1e-5)
+
+
+@has_training
+def test_a_plan_supplies_data_and_guards_the_resume(corpus):
+    def plan(seed):
+        train, valid = (mx.GPTDataset(part, 16, seed=seed) for part in mx.Corpus(corpus).split("8,2")[:2])
+        return mx.Plan(train, mx.BatchSchedule.from_flags(8, [2, 2, 24]), "48 samples", valid=valid)
+
+    assert stock(1, SAMPLES, SAVE, "--exit-interval 5", plan=plan(1))["batch"] == [2, 2, 2, 2, 4]
+    with pytest.raises(mx.ResumeError, match="seed"):
+        stock(1, SAMPLES, SAVE, plan=plan(2))
+    with pytest.raises(mx.ConfigError, match="number of steps is 7 by the flags, and 10 in the plan"):
+        stock(1, "--train-iters 7", plan=plan(1))
+    with pytest.raises(mx.ConfigError, match="--data-path contradicts"):
+        stock(1, SAMPLES, data(corpus), plan=plan(1))
+
+
+@has_training
+def test_instant_data_writes_no_cache(corpus):
+    result = process("launch --cpu --stock --instant-data", EXAMPLE, MODEL, RAMP, SAMPLES, data(corpus))
+    assert parse(result.stdout)["batch"] == REFERENCE["batch"] and not Path("cache").exists(), result.stderr
+
+
+def test_what_is_not_megatrons_pretrain_is_refused():
+    with pytest.raises(mx.ConfigError, match="0.16.1 to 0.21"):
+        run_on_ranks(lambda: mx.adapt(lambda args: None), 1)
+
+
+def test_the_provider_gives_positions_in_megatrons_contract(corpus):
+    plan = mx.Plan(mx.GPTDataset(mx.Corpus(corpus), 16), mx.BatchSchedule.constant(4), "900 steps")
+    provider = mx.dataset_provider(plan)
+    train, valid, test = provider([3600, 0, 0], vp_stage=None)
+    (batch,) = torch.utils.data.DataLoader(train, batch_sampler=[[3598, 3599]])
+    assert batch["labels"].tolist() == plan.data.take([3598, 3599])[:, 1:].tolist()
+    assert (batch["attention_mask"].shape, valid, test, provider.is_distributed) == ((2, 1, 16, 16), None, None, True)
+
+
+def test_the_own_loop_example(corpus):
+    output = process("launch --cpu --nproc 2", ROOT / "examples/own_loop.py", corpus, 16).stdout
+    assert [line.partition(":")[0] for line in output.splitlines()] == [f"{n} samples" for n in (22, 28, 36, 44)] + [
+        "valid"
+    ]

@@ -1,0 +1,80 @@
+"""What importing does, and how broken or old neighbours are met. Each case has a process of its own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from megatron_ext import installs
+from tests.helpers import command
+
+
+def python(script, **files):
+    for name, text in files.items():
+        (path := Path("site", name)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    environment = {**os.environ, "PYTHONPATH": "site", installs.CPU_VARIABLE: "0"}
+    return subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, timeout=120)
+
+
+def test_importing_loads_no_torch_and_using_names_patches_nothing():
+    script = """
+import sys, megatron_ext as mx
+assert "torch" not in sys.modules
+import torch, megatron.core.optimizer.distrib_optimizer as optimizer
+import megatron.core.pipeline_parallel.p2p_communication as p2p
+owners = (torch, torch.cuda, torch.Tensor, torch.distributed, optimizer.DistributedOptimizer, p2p)
+before = [dict(vars(owner)) for owner in owners]
+for name in set(mx.__all__) - {"DataModule"}:
+    getattr(mx, name)
+print([name for owner, old in zip(owners, before) for name in old if vars(owner)[name] is not old[name]])
+"""
+    result = python(script)
+    assert result.stdout == "[]\n", result.stderr
+
+
+def test_apexs_getters_agree_with_megatrons():
+    """The stand-in keeps to what Apex 25.09 does with its global: three getters and a two-argument update."""
+    utils = """
+_GLOBAL_NUM_MICROBATCHES_CALCULATOR = None
+def state():
+    it = _GLOBAL_NUM_MICROBATCHES_CALCULATOR
+    return it.get(), it.get_current_global_batch_size(), it.micro_batch_size
+def update(consumed):
+    _GLOBAL_NUM_MICROBATCHES_CALCULATOR.update(consumed, True)
+"""
+    script = """
+import megatron_ext as mx
+mx.register_microbatch_calculator(mx.BatchSchedule.from_flags(32, [8, 8, 96]), 2, 2)
+from apex.transformer.pipeline_parallel import utils
+from megatron.core import num_microbatches_calculator as megatron
+utils.update(32)
+print(megatron.get_num_microbatches())
+megatron.update_num_microbatches(64)
+print(utils.state())
+"""
+    files = {
+        "apex/__init__.py": "",
+        "apex/multi_tensor_apply/__init__.py": "",
+        "apex/transformer/pipeline_parallel/utils.py": utils,
+    }
+    result = python(script, **files)
+    assert result.stdout == "4\n(6, 24, 2)\n", result.stderr
+
+
+def test_doctor_explains_a_bare_transformer_engine_and_the_wrong_apex():
+    files = {"transformer_engine/__init__.py": "raise RuntimeError('no library')", "apex/__init__.py": ""}
+    files["transformer_engine-2.21.0.dist-info/METADATA"] = "Name: transformer_engine\nVersion: 2.21.0\n"
+    result = python("import sys; from megatron_ext.cli import main; sys.exit(main(['doctor']))", **files)
+    assert result.returncode == 1 and "without its compiled parts" in result.stdout and "not NVIDIA's" in result.stdout
+
+
+def test_a_missing_triton_is_explained():
+    script = "import sys; sys.modules['triton'] = None; from megatron_ext import installs; print(installs.problems())"
+    files = {"megatron_core-0.21.0.dist-info/METADATA": "Name: megatron-core\nVersion: 0.21.0\n"}
+    assert "pip install triton" in python(script, **files).stdout
+
+
+def test_doctor_on_a_sound_install():
+    status, output = command("doctor")
+    assert status == 0 and "back end local" in output and "shared_adam_step" in output

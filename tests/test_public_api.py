@@ -1,0 +1,53 @@
+"""Programs written against a release must keep working: lines may be added to the pinned list, and never changed."""
+
+import inspect
+
+import megatron_ext as mx
+from megatron_ext import cli, testing
+from tests.helpers import ROOT
+
+PINNED = ROOT / "tests/fixtures/public_api.txt"
+MEMBERS = {
+    "Corpus": "split select sequences close num_tokens prefix dtype eod_token",
+    "CorpusWriter": "add add_sequences close abort",
+    "GPTDataset": "take documents",
+    "Blend": "take locate documents counts",
+    "MegatronOrder": "take documents",
+    "BatchSchedule": "constant rampup stages from_flags resolve size_at steps_in consumed_after",
+    "Plan": "positions documents steps_with tokens seq_length",
+    "Layout": "data_parallel_size",
+    "World": "any_rank broadcast_flags broadcast_object together is_first_stage is_last_stage",
+    "NonPipelineScheduler": "forward_backward_step",
+    "PipelineScheduler": "forward_backward_step",
+    "StepPolicy": "state_dict load_state_dict",
+    "Trainer": "run save request_stop step consumed_samples",
+    "DataModule": "add_arguments from_arguments consumed_samples",
+}
+
+
+def signature(name, value):
+    """A line for each parameter, with its place if it has one, so that adding a keyword changes no other line."""
+    yield name
+    if callable(value) and name != "World" and not name.endswith("Error") and name != "BatchSchedule":
+        parameters = [each for each in inspect.signature(value).parameters.values() if each.name != "self"]
+        for place, each in enumerate(parameters):
+            where = place if each.kind == each.POSITIONAL_OR_KEYWORD else each.kind.description
+            yield f"{name}({where}: {each.name}{'' if each.default is each.empty else f'={each.default!r}'})"
+
+
+def surface():
+    for name in mx.__all__:
+        yield from signature(name, getattr(mx, name))
+        for member in MEMBERS.get(name, "").split():
+            yield from signature(f"{name}.{member}", getattr(getattr(mx, name), member))
+    yield from signature("testing.run_on_ranks", testing.run_on_ranks)
+    for command in cli.COMMANDS:
+        recipe = {option for action in cli.parser_for("pretrain")._actions for option in action.option_strings}
+        for action in cli.parser_for(command)._actions:
+            for option in action.option_strings or [action.dest]:
+                if option not in ("-h", "--help") and not (command in ("plan", "trace") and option in recipe):
+                    yield f"megatron-ext {command} {option} = {action.default}"
+
+
+def test_names_signatures_and_flags_are_the_pinned_ones():
+    assert sorted(surface()) == sorted(PINNED.read_text().splitlines())
