@@ -14,8 +14,8 @@ from megatron_ext.run.folder import RunFolder
 
 _RECIPE = """--split 97,3,0 --seq-length 64 --num-layers 2 --hidden-size 96 --num-attention-heads 4
     --position-embedding-type rope --hidden-dropout 0 --attention-dropout 0
-    --micro-batch-size 4 --global-batch-size 32 --rampup-batch-size 8 8 960 --train-iters 150
-    --lr 4e-3 --min-lr 4e-4 --lr-decay-style cosine --lr-warmup-samples 80 --use-distributed-optimizer
+    --micro-batch-size 4 --global-batch-size 32 --rampup-batch-size 8 8 960 --train-iters 120
+    --lr 2e-3 --min-lr 4e-4 --lr-decay-style cosine --lr-warmup-samples 160 --use-distributed-optimizer
     --eval-interval 50 --eval-iters 4 --multiple-validation-sets"""
 _FIRST_LEG = "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --exit-interval 50"
 

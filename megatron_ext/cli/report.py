@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
         size,
         skips,
     ):
-        loss.plot(*_series(steps, "loss"), linewidth=1, label="train")
+        loss.plot(*_series(steps, "loss"), linewidth=1, label=" train")
         for name in dict.fromkeys(record["set"] for record in records if "set" in record):
             loss.plot(
                 *_series([each for each in records if each.get("set") == name], "valid_loss"), "o-", label=f" {name}"
@@ -44,5 +44,6 @@ def run(args: argparse.Namespace) -> None:
             at = [record["step"] for record in steps if record.get("skipped") == reason]
             skips.plot(at, [row] * len(at), "x", color="tab:red")
         skips.set_yticks(range(len(skipped) or 1), list(skipped) or ["none"])
+        skips.set_ylim(-1, len(skipped) or 1)
     reasons = "".join(f", {count} {reason}" for reason, count in skipped.items())
     print(f"{len(steps)} steps, {skipped.total()} skipped{reasons}. Wrote {output}")

@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from megatron_ext.errors import ConfigError, whole
 
@@ -72,7 +73,7 @@ def find_nodes(
 
 def _first_slurm_node(environment: Mapping[str, str]) -> str:
     hosts = environment.get("SLURM_STEP_NODELIST") or environment.get("SLURM_JOB_NODELIST", "")
-    if not shutil.which("scontrol"):  # in a container; the batch script that we write sets MASTER_ADDR
+    if not shutil.which("scontrol"):  # in a container
         first = hosts.partition(",")[0]
         stem, bracket, numbers = first.partition("[")
         return stem + numbers.partition("-")[0].replace("]", "") if bracket else first
@@ -91,29 +92,25 @@ def route_to(nodes: Nodes) -> tuple[str | None, str | None]:
 
     gloo would otherwise advertise whatever the host name resolves to, which is often the loopback address.
     """
-    try:
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
             probe.connect((nodes.master_addr, nodes.master_port))
-            address = probe.getsockname()[0]
-            if (
-                address.startswith("127.")
-                and nodes.count > 1
-                and not nodes.master_addr.startswith(("127.", "localhost"))
-            ):
-                raise ConfigError(
-                    f"{nodes.master_addr} resolves to a loopback address here, which other nodes cannot reach. "
-                    "Give node 0's IP address as --master-addr."
+        except OSError:
+            return None, None  # a pod's name may not resolve yet, and torchrun waits for it
+        address, addresses = probe.getsockname()[0], {}
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):  # SIOCGIFADDR
+                addresses[name] = socket.inet_ntoa(
+                    fcntl.ioctl(probe, 0x8915, struct.pack("256s", name.encode()))[20:24]
                 )
-            for _, name in socket.if_nameindex():
-                with suppress(OSError):  # SIOCGIFADDR
-                    if (
-                        socket.inet_ntoa(fcntl.ioctl(probe, 0x8915, struct.pack("256s", name.encode()))[20:24])
-                        == address
-                    ):
-                        return address, name
-            return address, "lo" if address.startswith("127.") else None
-    except OSError:
-        return None, None  # a pod's name may not resolve yet, and torchrun waits for it
+    if not address.startswith("127."):
+        return address, next((name for name, its in addresses.items() if its == address), None)
+    if nodes.master_addr.startswith(("127.", "localhost")):
+        return address, "lo"
+    # This is node 0, whose own name resolves to loopback, as on Debian. The others come in by its default route.
+    routes = (line.split() for line in Path("/proc/net/route").read_text().splitlines())
+    interface = next((route[0] for route in routes if route[1] == "00000000" and route[0] in addresses), "lo")
+    return addresses[interface], interface
 
 
 def gpu_count() -> int:

@@ -20,8 +20,8 @@ from megatron_ext.loading.workers import unchanged
 
 try:
     from lightning.pytorch import LightningDataModule
-except ImportError:
-    raise ConfigError("DataModule needs the lightning extra: pip install lightning datasets") from None
+except ImportError:  # making a DataModule is the error, not looking at the package's names
+    LightningDataModule = object
 
 _ROLES = ("train", "validation", "test")
 _FLAGS: dict[str, dict[str, Any]] = {
@@ -65,6 +65,8 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
     collate_fn: Callable[[list[Any]], Any] | None = None
 
     def __post_init__(self) -> None:
+        if LightningDataModule is object:
+            raise ConfigError("DataModule needs the lightning extra: pip install lightning datasets")
         super().__init__()
         one_of("sampler", self.sampler, ("sequential", "random"))
         for role in _ROLES:

@@ -19,7 +19,7 @@ from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.dict_utils import extract_matching_values, merge, nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedBase, ShardedObject, ShardedTensor, apply_factory_merges
 from megatron.core.dist_checkpointing.state_dict_utils import load_preprocess
-from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
+from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy, TorchDistSaveShardedStrategy
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
@@ -92,7 +92,8 @@ def save(world: World, folder: Path, chunks: list[Any], optimizers: Mapping[str,
                 state[f"{name}.{number}"] = extract_matching_values(full, lambda value: isinstance(value, ShardedBase))[
                     0
                 ]
-        dist_checkpointing.save(state, str(folder))
+        # torch loses an error on a second writer thread, and the checkpoint would then pass for whole.
+        dist_checkpointing.save(state, str(folder), TorchDistSaveShardedStrategy("torch_dist", 1, thread_count=1))
     return {name: _counters(world, optimizer) for name, optimizer in optimizers.items()}
 
 

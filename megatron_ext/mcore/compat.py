@@ -193,7 +193,7 @@ def checkpoint_writer_processes() -> None:
             0
         ]
         planner = strategies.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-        writer = checkpoint.FileSystemWriter(checkpoint_dir, thread_count=self.thread_count)
+        writer = checkpoint.FileSystemWriter(checkpoint_dir)  # one thread: an error on a second would be lost
         checkpoint.save(strategies.mcore_to_pyt_state_dict(by_key, False), storage_writer=writer, planner=planner)
 
     strategies.TorchDistSaveShardedStrategy.save = save

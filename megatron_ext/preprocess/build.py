@@ -74,7 +74,7 @@ def build_corpus(
         max_document_bytes=max_document_bytes,
         on_error=on_error,
     )
-    job = Job(Path(prefix + ".parts"), options, spec, loaded.files_digest, input_files.chunk_bytes(files))
+    job = Job(Path(prefix + ".parts"), options, loaded.spec, loaded.files_digest, input_files.chunk_bytes(files))
     job.tokenizer = loaded
     tasks = dict(enumerate(input_files.plan_tasks(files, input_format, job.chunk_bytes)))
     has_text = any(piece.format == "text" for pieces in tasks.values() for piece in pieces)

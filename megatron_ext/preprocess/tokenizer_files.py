@@ -31,7 +31,9 @@ def _download(name: str) -> Path:
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or name.endswith((".json", ".model", ".txt")):
         raise ConfigError(f"there is no tokenizer file or folder at {name}.")
     import huggingface_hub
+    from tqdm import tqdm
 
+    before, tqdm.monitor_interval = tqdm.monitor_interval, 0  # that thread would keep the workers from forking
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=[*_FILES, *_SETTINGS, "merges.txt"]))
     except Exception as error:
@@ -39,6 +41,8 @@ def _download(name: str) -> Path:
         raise ConfigError(
             f"the tokenizer {name!r} is no file or folder, and the hub did not give it: {reason}"
         ) from None
+    finally:
+        tqdm.monitor_interval = before
 
 
 def read_bytes(path: Path) -> bytes:

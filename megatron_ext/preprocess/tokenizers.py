@@ -4,7 +4,7 @@ import itertools
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -28,15 +28,17 @@ class TokenizerSpec:
     merge_file: str | None = None
     special_tokens: bool = True
     engine: str = "auto"
+    file: Path | None = None  # what `name` was found to be, so that workers need not ask the hub again
 
     def load(self) -> "Tokenizer":
         one_of("engine", self.engine, ENGINES)
-        path = None if self.name == "bytes" else tokenizer_files.find(self.name)
+        path = None if self.name == "bytes" else self.file or tokenizer_files.find(self.name)
+        spec = replace(self, file=path)
         if path is None or (path.suffix == ".model" and not self.merge_file):
             if self.engine != "auto" or self.merge_file:
                 raise ConfigError(f"the tokenizer {self.name!r} has no choice of engine and no merge file.")
-            return Bytes(self) if path is None else SentencePiece(self, path)
-        return HuggingFace(self, path)
+            return Bytes(spec) if path is None else SentencePiece(spec, path)
+        return HuggingFace(spec, path)
 
 
 class Tokenizer(ABC):

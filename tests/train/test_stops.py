@@ -50,7 +50,7 @@ def test_a_full_disk_on_one_rank_leaves_the_earlier_checkpoint_and_prunes_nothin
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
     def run():
-        with pytest.raises(mx.TrainingError, match=r"step 2 was not saved.*full disk"):
+        with pytest.raises(mx.TrainingError, match=r"step 2 was not saved.*(full disk|File too large)"):
             train(corpus, fill, save_interval=1, keep_checkpoints=1)
 
     run_on_ranks(run, 2)

@@ -1,0 +1,86 @@
+import json
+import re
+import signal
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import COMMAND, column, words
+from tests.launch.support import AWKWARD, ECHO, LONG, Launched, steps_logged, wait_for
+from tests.preprocess.support import build, jsonl, pair_bytes
+
+pytestmark = pytest.mark.cluster
+
+
+def test_two_nodes_stop_together_and_restart_together(two_nodes, corpus, unbroken):
+    def node(number, *options):
+        place = f"--nproc 1 --nnodes 2 --node-rank {number} --master-addr 10.77.0.1"
+        return Launched(
+            place,
+            *options,
+            "pretrain --save run --data-path",
+            corpus,
+            LONG,
+            prefix=two_nodes[number],
+            name=f"node{number}",
+        )
+
+    with node(0) as first, node(1) as second:
+        first.wait_for_steps(3)
+        second.ranks()[0].send_signal(signal.SIGUSR1)
+        assert (first.status(), second.status()) == (75, 75)
+    before = steps_logged()
+    with node(0, "--max-restarts 1") as first, node(1, "--max-restarts 1") as second:
+        first.wait_for_steps(before + 3)
+        second.ranks()[0].kill()
+        assert (first.status(), second.status()) == (0, 0)
+        assert "step 90/90" in first.log.read_text()
+    assert column("run") == unbroken
+
+
+def submit(slurm, *parts):
+    output = slurm(*COMMAND, *words(*parts))
+    assert "Submitted" in output, output
+    return re.findall(r"(?:job|array|join) (\d+)", output)
+
+
+def field(slurm, job, name):
+    return re.search(rf"\b{name}=(\S+)", slurm("scontrol", "show", "job", job))[1]
+
+
+def see_through(slurm, job):
+    """Wait for the job's end, sparing it the two minutes for which Slurm holds a requeued job."""
+
+    def ended():
+        if (state := field(slurm, job, "JobState")) == "PENDING" and field(slurm, job, "Reason") == "BeginTime":
+            time.sleep(3)  # a node refuses a start in the same second in which it revoked the job's credential
+            slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+        return state in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT") and state
+
+    return wait_for(ended, 200), int(field(slurm, job, "Restarts"))
+
+
+def test_a_warned_job_saves_is_requeued_and_finishes(slurm, corpus, unbroken):
+    (job,) = submit(slurm, "launch --slurm --cpu --nodes 2 --time 60 pretrain --save run --data-path", corpus, LONG)
+    wait_for(lambda: steps_logged() >= 3)
+    slurm("scancel", "--signal=USR1", job)  # to the same processes as the warning before the time limit
+    assert see_through(slurm, job) == ("COMPLETED", 1)
+    log = Path(f"runs/logs/{job}.out").read_text()
+    assert log.index("Saved") < log.index("queueing the job again") < log.index("Resumed from")
+    assert column("run") == unbroken
+
+
+def test_arguments_survive_the_batch_script_and_a_failing_job_gives_up(slurm):
+    Path("my script.py").write_text(ECHO + "sys.exit(3)")
+    (job,) = submit(slurm, "launch --slurm --cpu --max-requeues 1", ["--log-dir", "my logs", "my script.py"], AWKWARD)
+    assert see_through(slurm, job) == ("FAILED", 1)
+    assert json.loads(Path("args0.json").read_text()) == AWKWARD
+    assert "requeues are used up" in Path(f"my logs/{job}.out").read_text()
+
+
+def test_the_array_gives_the_bytes_of_a_local_run(slurm):
+    build(jsonl([f"{number} " + "x" * 900 for number in range(14_000)]), prefix="local")
+    _, join = submit(slurm, "preprocess --slurm --shares 3 --input in.jsonl --output-prefix out --tokenizer bytes")
+    assert see_through(slurm, join) == ("COMPLETED", 0)
+    assert pair_bytes("out") == pair_bytes("local")

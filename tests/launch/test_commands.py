@@ -1,0 +1,79 @@
+import shlex
+from pathlib import Path
+
+import pytest
+
+import megatron_ext as mx
+from megatron_ext.launch.nodes import Nodes, find_nodes
+from tests.helpers import command
+
+STEP = {"SLURM_STEP_NUM_NODES": "4", "SLURM_NODEID": "2", "SLURM_JOB_ID": "7", "MASTER_ADDR": "n0"}
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        ({}, Nodes()),
+        ({"SLURM_JOB_NUM_NODES": "4", "SLURM_JOB_ID": "7"}, Nodes()),  # a shell in an allocation is no step
+        (STEP, Nodes(4, 2, "n0", 20014)),
+        (
+            {"PET_NNODES": "2", "PET_NODE_RANK": "1", "PET_MASTER_ADDR": "m", "PET_MASTER_PORT": "23456"},
+            Nodes(2, 1, "m", 23456),
+        ),
+        ({"WORLD_SIZE": "3", "RANK": "1", "MASTER_ADDR": "m", "MASTER_PORT": "23456"}, Nodes(3, 1, "m", 23456)),
+    ],
+)
+def test_nodes_from_the_environment(environment, expected):
+    assert find_nodes(None, None, None, None, environment) == expected
+
+
+def test_several_tasks_on_a_node_are_refused():
+    with pytest.raises(mx.ConfigError, match="ntasks-per-node 1"):
+        find_nodes(None, None, None, None, {**STEP, "SLURM_STEP_NUM_TASKS": "32"})
+
+
+def test_a_dry_run_prints_the_command_and_runs_nothing(tmp_path):
+    Path("s.py").touch()
+    status, output = command(
+        "launch --dry-run --nproc 8 --nnodes 2 --node-rank 1 --master-addr 127.0.0.1 s.py", ["a b"]
+    )
+    printed = shlex.split(output)
+    assert status == 0 and printed[-2:] == ["s.py", "a b"] and [path.name for path in tmp_path.iterdir()] == ["s.py"]
+    assert {"--nnodes=2", "--node-rank=1", "CUDA_DEVICE_MAX_CONNECTIONS=1", "GLOO_SOCKET_IFNAME=lo"} <= set(printed)
+
+
+def test_the_batch_script_has_every_option():
+    Path("s.py").touch()
+    options = "--nodes 4 --gpus-per-node 8 --time 4:00:00 --partition p --account a"
+    options += " --container-image i.sqsh --sbatch exclusive"
+    script = command("launch --slurm --dry-run", options, ["--sbatch", 'comment=a "b"'], "s.py")[1]
+    for line in (
+        "nodes=4",
+        "gpus-per-node=8",
+        "time=4:00:00",
+        "account=a",
+        "exclusive",
+        'comment="a \\"b\\""',
+        "signal=USR1@300",
+    ):
+        assert f"#SBATCH --{line}\n" in script
+    assert "srun --container-image=i.sqsh" in script
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--cpu --nnodes 2 s.py", "--node-rank"),
+        ("--cpu --nnodes 2 --node-rank 0 s.py", "--master-addr"),
+        ("--cpu missing.py", "no script"),
+        ("--cpu --partition p s.py", "needs --slurm"),
+        ("--cpu --instant-data s.py", "--stock"),
+        ("--cpu --slurm --dry-run --time 4 s.py", "--warning-seconds"),
+        ("--cpu --slurm --dry-run --sbatch nodes=3 s.py", "sets --nodes itself"),
+        (["--cpu", "--slurm", "--dry-run", "--account", "a\nrm x", "s.py"], "on one line"),
+    ],
+)
+def test_bad_launches_are_named(flags, cause):
+    Path("s.py").touch()
+    status, output = command("launch", flags)
+    assert status == 2 and cause in output
