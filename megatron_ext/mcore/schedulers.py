@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ from megatron_ext.mcore.forward import gpt_forward_step
 from megatron_ext.parallel import World
 from megatron_ext.step.tally import Tally, mean
 
-_LOSS = " loss"  # in the tally; no metric's name starts with a space
+_LOSS, _GUESS = " loss", " guess"  # in the tally, where no metric's name starts with a space
 _BALANCE = "load_balancing_loss"
 
 
@@ -58,9 +58,8 @@ class _Step:
     return_loss: bool
     keep: bool
     on_microbatch: Callable[[Any, Any], None] | None
-    tokens_each: (
-        Any  # the loss is divided by this guess at a microbatch's tokens, and the gradients are put right later
-    )
+    # The loss is divided by this guess at a microbatch's tokens, and the gradients are put right afterwards.
+    tokens_each: Any
     outputs: list[Any] = field(default_factory=list)
     labels: list[Any] = field(default_factory=list)
 
@@ -106,7 +105,7 @@ class Scheduler:
 
     def forward_backward_step(
         self,
-        data_iterator: Iterable[Any] | None,
+        data_iterator: Iterator[Any] | Sequence[Any] | None,
         *,
         forward_only: bool = False,
         return_loss: bool = True,
@@ -139,9 +138,9 @@ class Scheduler:
         if self.config.num_moe_experts:
             self._tally_balance(count)
         if isinstance(tokens_each, torch.Tensor) and world.rank == 0:
-            self._tally.add(" guess", tokens_each, 1)
+            self._tally.add(_GUESS, tokens_each, 1)
         sums = self._tally.reduce()
-        (total, tokens), (guess, _) = sums.pop(_LOSS, (0.0, 0.0)), sums.pop(" guess", (tokens_each, 1))
+        (total, tokens), (guess, _) = sums.pop(_LOSS, (0.0, 0.0)), sums.pop(_GUESS, (tokens_each, 1))
         if not forward_only and not self.config.calculate_per_token_loss and tokens:
             for chunk in self.chunks if abs(guess * microbatches / tokens - 1) > 1e-12 else ():
                 chunk.scale_gradients(torch.full((), guess * microbatches / tokens, device=world.device))
@@ -152,8 +151,12 @@ class Scheduler:
         """An iterator for each chunk, from one for all, or from Megatron's list of one each."""
         if data is None:
             return [None] * len(self.chunks)
-        one_each = isinstance(data, list) and all(each is None or hasattr(each, "__next__") for each in data)
-        sources: list[Any] = list(data) if one_each else [data if hasattr(data, "__next__") else iter(data)]
+        if hasattr(data, "__next__"):
+            sources = [data]
+        elif isinstance(data, list | tuple):
+            sources = list(data) if all(each is None or hasattr(each, "__next__") for each in data) else [iter(data)]
+        else:
+            raise ConfigError(f"a {type(data).__name__} would start anew at every step. Pass one iter() of it to all.")
         if len(sources) == 1 and sources[0] is not None:
             return list(itertools.tee(self._processed(sources[0]), len(self.chunks)))
         return [None if source is None else self._processed(source) for source in sources]
@@ -180,20 +183,17 @@ class Scheduler:
 
     def _run(self, step: _Step, sources: list[Iterator[Any] | None], count: int, forward_only: bool) -> None:
         feeds = [source and _Feed(source) for source in sources]
-        seq_length, rows = (
-            self.seq_length or self.world.layout.tensor * self.world.layout.context,
-            self.world.layout.micro_batch_size,
-        )
+        layout = self.world.layout
         for chunk in self.chunks:
-            unwrap(chunk).config.variable_seq_lengths = self.seq_length is None and self.world.layout.pipeline > 1
+            unwrap(chunk).config.variable_seq_lengths = self.seq_length is None and layout.pipeline > 1
         with torch.set_grad_enabled(not forward_only):
             get_forward_backward_func()(
                 forward_step_func=partial(self._forward, step),
                 data_iterator=feeds,
                 model=self.chunks,
                 num_microbatches=count,
-                seq_length=seq_length,
-                micro_batch_size=rows,
+                seq_length=self.seq_length or layout.tensor * layout.context,  # unused if shapes are exchanged
+                micro_batch_size=layout.micro_batch_size,
                 forward_only=forward_only,
             )
 
@@ -229,7 +229,7 @@ class Scheduler:
         if not step.return_loss:
             return output.new_zeros(()), {}
         loss, *counted, metrics = loss_func(output)
-        tokens = counted[0] if counted else _size(batch, step.tokens_each)
+        tokens = counted[0] if counted else self._weight(batch, step.tokens_each)
         total = loss if counted else loss * tokens
         if self._reports:
             (self._tally.add if counted else self._tally.add_mean)(_LOSS, loss, tokens)
@@ -246,6 +246,12 @@ class Scheduler:
         return (total / (step.tokens_each * self.world.layout.context)).to(
             loss.dtype
         ), {}  # Megatron multiplies it back
+
+    def _weight(self, batch: Any, unknown: Any) -> torch.Tensor:
+        """Of a mean loss. In Megatron's scripts only tensor rank 0 has an iterator, and all must weigh alike."""
+        weight = torch.as_tensor(_size(batch, unknown)).to(self.world.device, torch.float64, copy=True)
+        self.world.broadcast_batch(weight)
+        return weight
 
     def _tally_balance(self, count: int) -> None:
         with warnings.catch_warnings():

@@ -9,7 +9,7 @@ from megatron_ext.mcore.chunks import unwrap
 from megatron_ext.mcore.forward import gpt_forward_step
 from megatron_ext.testing import run_on_ranks
 from tests.helpers import column, pretrain
-from tests.mcore.oracle import MODEL, assert_equal_to, in_one_process, on_layout, relative_error, rows
+from tests.mcore.oracle import MODEL, assert_equal_to, in_one_process, on_layout, relative_error, rows, shards
 
 LLAMA = {"position_embedding_type": "rope", "normalization": "RMSNorm", "swiglu": True, "num_query_groups": 2}
 LLAMA |= {"untie_embeddings_and_output_weights": True, "add_bias_linear": False}
@@ -210,3 +210,22 @@ def test_attention_with_dropout_is_the_same_attention():
 
     fused, banded, dropped = run_on_ranks(run, 1)[0]
     assert torch.allclose(fused, banded, atol=1e-5) and not torch.allclose(fused, dropped, atol=0.1)
+
+
+def test_a_mean_loss_is_weighed_alike_where_only_tensor_rank_0_has_an_iterator():
+    def run():
+        world, samples = mx.initialize(mx.Layout(tensor=2)), iter(rows())
+
+        def forward_step(batches, model):
+            batch = next(batches or samples)  # the other rank's copy stands for Megatron's broadcast
+            output = gpt_forward_step(iter([batch]), model)[0]
+            return output, lambda losses: ((losses * batch["loss_mask"]).sum() / batch["loss_mask"].sum(), {})
+
+        model = mx.build_gpt(world, **MODEL)
+        step = partial(mx.NonPipelineScheduler(world, model, forward_step).forward_backward_step, num_microbatches=8)
+        with pytest.raises(mx.ConfigError, match="start anew"):
+            step(torch.utils.data.DataLoader(rows()))
+        loss = step(None if world.tensor_rank else iter(rows())).loss
+        return loss, shards(model, lambda parameter: parameter.main_grad)
+
+    assert_equal_to(run_on_ranks(run, 2), run_on_ranks(in_one_process, 1, rows(), {})[0])

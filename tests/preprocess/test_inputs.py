@@ -129,7 +129,7 @@ BAD_LINES = {
     b'{"text": "\\ud83d"}': "lone surrogate",
     b'{"text": "caf\xe9"}': "not UTF-8",
     b'{"text": "x", "a": ' + b"[" * 300 + b"]" * 300 + b"}": "nested deeper",
-    b"[" * 9000: "nested deeper",
+    b"[" * 4900 + b"]" * 4900: "nested deeper",
     b'{"text": "' + b"x" * 30_000 + b'"}': "limit of 10000 bytes",
 }
 
