@@ -4,6 +4,7 @@ import atexit
 import logging
 import math
 import os
+import re
 import warnings
 from datetime import timedelta
 
@@ -18,6 +19,15 @@ from megatron_ext.layout import Layout
 from megatron_ext.mcore import backend, compat
 from megatron_ext.mcore import cpu as cpu_mode
 from megatron_ext.parallel import World
+
+_IDLE_NOTES = (
+    r"`torch\.distributed\.\w+` is deprecated",
+    "full scope is deprecated",
+    "GPTModel (IS DEPRECATED|was called without)",
+    "MimoModelConfig is experimental",
+    "full_param_layout not provided",
+    r"without metadata\['checkpoint_version'\]",
+)
 
 
 def initialize(layout: Layout, *, cpu: bool | None = None, timeout_minutes: float = 10) -> World:
@@ -74,14 +84,14 @@ def seed_step(world: World, seed: int, step: int) -> None:
 
 def _quieten() -> None:
     """Drop the notes that every rank would print, and on which no user can act."""
-    for message in (r"`torch\.distributed\.\w+` is deprecated", "full scope is deprecated"):
-        warnings.filterwarnings("ignore", message)
-    for name in ("models.gpt.gpt_model", "distributed.distributed_data_parallel"):
+    for message in _IDLE_NOTES:
+        warnings.filterwarnings("ignore", f".*{message}")
+    for name in ("models.gpt.gpt_model", "distributed.distributed_data_parallel", "optimizer.distrib_optimizer"):
         logging.getLogger(f"megatron.core.{name}").addFilter(_worth_saying)
 
 
 def _worth_saying(record: logging.LogRecord) -> bool:
-    return not any(note in record.getMessage() for note in ("GPTModel IS DEPRECATED", "full_param_layout not provided"))
+    return not any(re.search(note, record.getMessage()) for note in _IDLE_NOTES)
 
 
 def _cpu() -> torch.device:
