@@ -25,6 +25,11 @@ class _State:
 state = _State()
 
 
+def launched() -> bool:
+    """Whether this process is a rank under `launch`."""
+    return STARTED_VARIABLE in os.environ
+
+
 def note(number: int, _frame: object) -> None:
     state.reason = state.reason or signal.Signals(number).name
 
@@ -32,7 +37,6 @@ def note(number: int, _frame: object) -> None:
 @contextmanager
 def listening() -> Iterator[None]:
     """Within the block, a stop signal only sets `state.reason`."""
-
     state.status = None
     numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, note) for number in numbers}
@@ -40,7 +44,7 @@ def listening() -> Iterator[None]:
         yield
     finally:
         state.reason = None
-        leaving = state.status == STOPPED and STARTED_VARIABLE in os.environ  # the signal may come twice
+        leaving = state.status == STOPPED and launched()  # the signal may come twice
         for number, handler in before.items():
             signal.signal(number, signal.SIG_IGN if leaving else handler or signal.SIG_DFL)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import sys
@@ -12,6 +13,9 @@ from typing import Any
 
 from megatron_ext.signals import FAILED
 
+_TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
+_DYING_OF_A_TIMEOUT = re.compile(rb"Timeout \(\d+:\d\d:|collective operation timeout")  # faulthandler; NCCL's watchdog
+
 
 class Rank:
     def __init__(self, connection: socket.socket, logs: Path) -> None:
@@ -21,7 +25,7 @@ class Rank:
         self.pid: int = about["pid"]
         self.connection, self.log_path, self.alive = connection, logs / f"rank-{self.number}.log", True
         self.report: dict[str, Any] | None = None
-        self._message = b""
+        self._message, self._ran_out_of_time = b"", False
         self._unfinished = dict.fromkeys(self.pipes, b"")
         self.log(f"--- rank {self.number}, process {self.pid} on {socket.gethostname()}, {time.ctime()}\n".encode())
 
@@ -34,6 +38,7 @@ class Rank:
         data = os.read(pipe, 1 << 16)
         self.log(data)
         text = self._unfinished[pipe] + data
+        self._ran_out_of_time |= bool(_DYING_OF_A_TIMEOUT.search(text))
         end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1 if data else len(text)
         self._unfinished[pipe] = text[end:]
         with suppress(OSError):
@@ -61,6 +66,11 @@ class Rank:
     @property
     def failed(self) -> bool:
         return self.report is not None and "error" in self.report
+
+    @property
+    def timed_out(self) -> bool:
+        """It failed by waiting, so the cause may be a rank that still hangs."""
+        return self._ran_out_of_time or bool(self.report and _TIMED_OUT.search(self.report.get("error", "")))
 
     def send(self, number: int, group: bool = False) -> None:
         if self.alive:

@@ -19,7 +19,6 @@ from megatron_ext.launch.torchrun import Job
 
 _GRACE_SECONDS = 3  # after a failure, for the other ranks to report or print their stacks
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited|Failed to recv")
-_TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 
 
 def _say(message: str) -> None:
@@ -41,7 +40,7 @@ class Supervisor:
         self._signals: list[int] = []
         self._told: set[int] = set()
         self._failed_at: float | None = None
-        self._shown = False
+        self._shown = self._asked_for_stacks = False
 
     def run(self) -> int:
         command = self.job.command()
@@ -93,7 +92,7 @@ class Supervisor:
         if any(other.number == rank.number for other in self._ranks) or (self._failed_at and self._all_gone()):
             self._show_failure()
             _say("restarting the job")
-            self._ranks, self._failed_at, self._shown = [], None, False
+            self._ranks, self._failed_at, self._shown, self._asked_for_stacks = [], None, False, False
         self._ranks.append(rank)
         self._selector.register(connection, selectors.EVENT_READ, rank)
         for pipe in rank.pipes:
@@ -114,10 +113,11 @@ class Supervisor:
                 rank.send(signal.SIGTERM)
         if (first := self._first_failure()) is None or first.report is None:
             return True
-        if self._failed_at is None:
-            self._failed_at = time.monotonic()
-            for rank in self._ranks if _TIMED_OUT.search(first.report["error"]) else ():
-                rank.send(signal.SIGUSR2)  # print your stacks
+        self._failed_at = self._failed_at or time.monotonic()
+        if first.timed_out and not self._asked_for_stacks:
+            self._asked_for_stacks = True
+            for rank in self._ranks:
+                rank.send(signal.SIGUSR2)
         if time.monotonic() - self._failed_at < _GRACE_SECONDS and any(rank.alive for rank in self._ranks):
             return True
         if self._signals or first.report.get("final") or not self.job.max_restarts:

@@ -13,11 +13,11 @@ from typing import Any
 import torch.distributed as dist
 from megatron.core import num_microbatches_calculator
 
-from megatron_ext import installs
+from megatron_ext import installs, signals
 from megatron_ext.batch import BatchSchedule
 from megatron_ext.errors import ConfigError, ResumeError
 from megatron_ext.layout import Layout
-from megatron_ext.mcore import SUPPORTED, VERSION, compat, stock_cpu
+from megatron_ext.mcore import SUPPORTED, VERSION, compat, stock_cpu, stock_stops
 from megatron_ext.mcore.calculator import Calculator, install
 from megatron_ext.mcore.provider import dataset_provider
 from megatron_ext.mcore.stock_settings import Settings
@@ -25,7 +25,7 @@ from megatron_ext.plan import Plan
 from megatron_ext.run.folder import RunFolder
 from megatron_ext.run.history import History
 
-_HOOKS = ("initialize_megatron", "setup_model_and_optimizer", "OptimizerParamScheduler")
+_HOOKS = ("initialize_megatron", "setup_model_and_optimizer", "OptimizerParamScheduler", "checkpoint_and_decide_exit")
 _PROVIDER = "train_valid_test_dataset_provider"
 _prepared = False
 
@@ -62,6 +62,7 @@ def _prepare() -> None:
     def validate_args(original: Any, args: Any, *rest: Any, **options: Any) -> Any:
         if installs.cpu_requested():
             stock_cpu.set_flags(args)
+        stock_stops.set_flags(args)
         ramp, args.rampup_batch_size = args.rampup_batch_size, None  # 0.16 refuses a ramp with --train-iters
         try:
             return original(args, *rest, **options)
@@ -96,6 +97,7 @@ class _Job:
         result = initialize(*args, **options)
         self.settings = settings = Settings(_module(".global_vars"))
         train, own_data = settings.train, self.instant_data and self.plan is None
+        stock_stops.hear_every_signal(train)
         if own_data:
             self.plan = settings.instant_plan()
         if self.plan:
@@ -139,6 +141,13 @@ class _Job:
         if self.plan:
             self._record(self.plan, self.batch, consumed)
         return result
+
+    def decide_exit(self, decide: Any, *args: Any, **options: Any) -> Any:
+        """After each step."""
+        if leaving := decide(*args, **options):
+            step = inspect.signature(decide).bind(*args, **options).arguments["iteration"]
+            stock_stops.note_early_exit(self.settings.train, step)
+        return leaving
 
     def _record(self, plan: Plan, batch: BatchSchedule, consumed: int) -> None:
         """Megatron's checkpoints know nothing of the plan, so it is kept beside them."""
@@ -209,10 +218,12 @@ def _adapted(
         if "suppress_microbatch_rampup_handling" in signature.parameters:  # or it exits at each change of size
             call.arguments["suppress_microbatch_rampup_handling"] = True
         with ExitStack() as stack:
-            for name, hook in zip(_HOOKS, (job.start, job.resumed, job.scheduler), strict=True):
+            for name, hook in zip(_HOOKS, (job.start, job.resumed, job.scheduler, job.decide_exit), strict=True):
                 stack.callback(setattr, training, name, getattr(training, name))
                 compat.wrap(training, name)(hook)
-            return pretrain(*call.args, **call.kwargs)
+            result = pretrain(*call.args, **call.kwargs)
+        signals.state.status = signals.FINISHED
+        return result
 
     vars(adapted)["megatron_ext_adapted"] = (pretrain, instant_data)
     return adapted

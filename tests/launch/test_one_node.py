@@ -88,3 +88,23 @@ list(mx.Trainer(world, plan, model, mx.build_optimizer(model, lr=0.1), forward_s
     )
     result = process("launch --cpu --nproc 2 s.py")
     assert result.returncode == 1 and "in stuck_here" in result.stderr
+
+
+def test_a_time_out_without_a_python_error_shows_the_stack_of_the_rank_that_hangs():
+    Path("s.py").write_text(
+        """
+import faulthandler, os, signal, time
+def stuck_here():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # as inside Trainer.run(); torchrun sends it after a failure
+    open("stuck", "w").close()
+    time.sleep(300)
+if os.environ["RANK"] == "1":
+    stuck_here()
+while not os.path.exists("stuck"):
+    time.sleep(0.01)
+faulthandler.dump_traceback_later(0.1, exit=True)
+time.sleep(300)
+"""
+    )
+    result = process("launch --cpu --nproc 2 s.py")
+    assert result.returncode == 1 and "in stuck_here" in result.stderr

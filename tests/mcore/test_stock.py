@@ -6,6 +6,7 @@ import io
 import json
 import re
 import runpy
+import signal
 import sys
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import torch
 import megatron_ext as mx
 from megatron_ext.testing import run_on_ranks
 from tests.helpers import ROOT, process, words
+from tests.launch.support import Launched, wait_for
 
 EXAMPLE = ROOT / "examples/stock_pretrain.py"
 REFERENCE = json.loads((ROOT / "tests/fixtures/megatron_0.16.1_rampup.json").read_text())
@@ -113,6 +115,17 @@ def test_a_plan_supplies_data_and_guards_the_resume(corpus):
 def test_instant_data_writes_no_cache(corpus):
     result = process("launch --cpu --stock --instant-data", EXAMPLE, MODEL, RAMP, SAMPLES, data(corpus))
     assert parse(result.stdout)["batch"] == REFERENCE["batch"] and not Path("cache").exists(), result.stderr
+
+
+@has_training
+def test_a_signal_to_one_rank_saves_and_is_told_from_a_finished_run(corpus):
+    flags = (MODEL, RAMP, "--train-samples 20000 --num-workers 1", SAVE, "--save-interval 9999", data(corpus))
+    with Launched("--nproc 2", EXAMPLE, *flags) as job:
+        wait_for(lambda: parse(job.log.read_text())["batch"] or job.process.poll() is not None)
+        job.ranks()[1].send_signal(signal.SIGUSR1)
+        assert job.status() == 75
+    steps = len(parse(job.log.read_text())["batch"])
+    assert Path("run/latest_checkpointed_iteration.txt").read_text() == str(steps)
 
 
 def test_what_is_not_megatrons_pretrain_is_refused():
