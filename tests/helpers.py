@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import megatron_ext as mx
 from megatron_ext import cli
@@ -58,6 +59,11 @@ def command(*parts):
 
 def process(*parts, **options):
     return subprocess.run([*COMMAND, *words(*parts)], capture_output=True, text=True, timeout=300, **options)
+
+
+def on_gpus(ranks, *values):
+    """A test's parameters, the first of which is the number of CUDA devices that it needs."""
+    return pytest.param(ranks, *values, marks=pytest.mark.gpu(ranks))
 
 
 def _pretrain(arguments):

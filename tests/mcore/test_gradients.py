@@ -2,6 +2,7 @@ import pytest
 
 import megatron_ext as mx
 from megatron_ext.testing import run_on_ranks
+from tests.helpers import on_gpus
 from tests.mcore.oracle import assert_equal_to, in_one_process, on_layout, rows
 
 LAYOUTS = {
@@ -31,11 +32,10 @@ def test_megatrons_other_modes_give_the_same_gradients(reference, option):
     assert_equal_to(run_on_ranks(on_layout, 4, mx.Layout(pipeline=2), rows(), {option: True}), reference)
 
 
-@pytest.mark.gpu(2)
-@pytest.mark.parametrize("name", ["DP2", "TP2", "PP2", "interleaved"])
-def test_gradients_on_cuda(name):
+@pytest.mark.parametrize(("ranks", "layout"), [on_gpus(*each) for each in LAYOUTS.values()], ids=LAYOUTS)
+def test_gradients_on_cuda(ranks, layout):
     def one_process():
         return in_one_process(rows(device="cuda"), {"backend": "local"})
 
-    results = run_on_ranks(on_layout, 2, LAYOUTS[name][1], rows(), {"backend": "local"}, cpu=False)
+    results = run_on_ranks(on_layout, ranks, layout, rows(), {"backend": "local"}, cpu=False)
     assert_equal_to(results, run_on_ranks(one_process, 1, cpu=False)[0], 1e-4)

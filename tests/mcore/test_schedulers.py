@@ -8,7 +8,7 @@ from megatron_ext import installs
 from megatron_ext.mcore.chunks import unwrap
 from megatron_ext.mcore.forward import gpt_forward_step
 from megatron_ext.testing import run_on_ranks
-from tests.helpers import column, pretrain
+from tests.helpers import column, on_gpus, pretrain
 from tests.mcore.oracle import MODEL, assert_equal_to, in_one_process, on_layout, relative_error, rows, shards
 
 LLAMA = {"position_embedding_type": "rope", "normalization": "RMSNorm", "swiglu": True, "num_query_groups": 2}
@@ -187,13 +187,14 @@ def test_context_slices_are_megatrons():
     assert run_on_ranks(run, 2) == [True, True]
 
 
-@pytest.mark.gpu(2)
-@pytest.mark.parametrize("layout", [mx.Layout(), mx.Layout(context=2)])
-def test_transformer_engine_agrees_with_the_local_back_end(layout, corpus):
+@pytest.mark.parametrize(
+    ("ranks", "flags"), [on_gpus(1, ""), on_gpus(1, "--reset-attention-mask"), on_gpus(2, "--context-parallel-size 2")]
+)
+def test_transformer_engine_agrees_with_the_local_back_end(corpus, ranks, flags):
     if not installs.version_of("transformer-engine"):
         pytest.skip("Transformer Engine is not installed")
-    pretrain(2, corpus, "te", f"--bf16 --backend te --context-parallel-size {layout.context}", cpu=False)
-    pretrain(2, corpus, "local", "--bf16 --backend local", cpu=False)
+    pretrain(ranks, corpus, "te", "--bf16 --backend te", flags, cpu=False)
+    pretrain(ranks, corpus, "local", "--bf16 --backend local", flags * (ranks == 1), cpu=False)
     assert column("te") == pytest.approx(column("local"), abs=0.03)
 
 

@@ -1,7 +1,6 @@
 """A stock script on the megatron-core 0.21 wheel, against a run of Megatron-LM 0.16.1 with its own rampup."""
 
 import contextlib
-import importlib.util
 import io
 import json
 import re
@@ -14,6 +13,7 @@ import pytest
 import torch
 
 import megatron_ext as mx
+from megatron_ext.mcore import VERSION
 from megatron_ext.testing import run_on_ranks
 from tests.helpers import ROOT, process, words
 from tests.launch.support import Launched, wait_for
@@ -26,9 +26,7 @@ MODEL = """--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 
 RAMP = "--global-batch-size 8 --rampup-batch-size 2 2 24"
 SAMPLES = "--train-samples 48 --lr-warmup-samples 8"
 SAVE = "--save run --load run --save-interval 100"
-has_training = pytest.mark.skipif(
-    not importlib.util.find_spec("megatron.training"), reason="the wheel has no megatron.training"
-)
+needs_0_21 = pytest.mark.skipif(VERSION < (0, 21), reason="the example script is for megatron-core 0.21")
 
 
 def data(corpus):
@@ -66,7 +64,7 @@ def assert_reference(found):
     assert found["valid"][-1] == pytest.approx(REFERENCE["valid"][-1], abs=1e-5)
 
 
-@has_training
+@needs_0_21
 def test_an_unedited_script_under_launch_stock_equals_0_16_1(corpus):
     Path("plain.py").write_text(EXAMPLE.read_text().replace("pretrain = mx.adapt(pretrain)", ""))
     result = process("launch --cpu --stock plain.py", MODEL, RAMP, SAMPLES, SAVE, data(corpus))
@@ -74,14 +72,14 @@ def test_an_unedited_script_under_launch_stock_equals_0_16_1(corpus):
     assert_reference(parse(result.stdout))
 
 
-@has_training
+@needs_0_21
 def test_stopped_and_resumed_on_another_size_it_ends_the_same(corpus):
     flags = (RAMP, SAMPLES, SAVE, data(corpus), "--use-distributed-optimizer")
     first, second = stock(1, *flags, "--exit-interval 6"), stock(2, *flags)
     assert_reference({key: first[key] + second[key] for key in first})
 
 
-@has_training
+@needs_0_21
 @pytest.mark.parametrize(
     "flags",
     [
@@ -96,7 +94,7 @@ def test_horizons_count_the_samples_that_steps_really_have(corpus, flags):
     assert found["lr"] == pytest.approx([1e-2 * min(n / 8, (44 - n) / 36) for n in consumed], rel=1e-5)
 
 
-@has_training
+@needs_0_21
 def test_a_plan_supplies_data_and_guards_the_resume(corpus):
     def plan(seed):
         train, valid = (mx.GPTDataset(part, 16, seed=seed) for part in mx.Corpus(corpus).split("8,2")[:2])
@@ -111,13 +109,13 @@ def test_a_plan_supplies_data_and_guards_the_resume(corpus):
         stock(1, SAMPLES, data(corpus), plan=plan(1))
 
 
-@has_training
+@needs_0_21
 def test_instant_data_writes_no_cache(corpus):
     result = process("launch --cpu --stock --instant-data", EXAMPLE, MODEL, RAMP, SAMPLES, data(corpus))
     assert parse(result.stdout)["batch"] == REFERENCE["batch"] and not Path("cache").exists(), result.stderr
 
 
-@has_training
+@needs_0_21
 def test_a_signal_to_one_rank_saves_and_is_told_from_a_finished_run(corpus):
     flags = (MODEL, RAMP, "--train-samples 20000 --num-workers 1", SAVE, "--save-interval 9999", data(corpus))
     with Launched("--nproc 2", EXAMPLE, *flags) as job:

@@ -9,7 +9,7 @@ from torch import nn
 import megatron_ext as mx
 from megatron_ext.step import nested
 from megatron_ext.testing import run_on_ranks
-from tests.helpers import ROOT, process
+from tests.helpers import ROOT, on_gpus, process
 
 SHARES = {1: [slice(0, 11)], 2: [slice(0, 7), slice(7, 11)]}  # three microbatches on one rank, and two on the other
 
@@ -92,11 +92,12 @@ def test_sparse_gradients(kind, scaled):
     check(run_on_ranks(accumulate, 1 if kind == "plain" else 2, kind, scaled, True))
 
 
-@pytest.mark.gpu(2)
 @pytest.mark.parametrize("scaled", [False, True])
-@pytest.mark.parametrize("kind", ["ddp", "fsdp1", "fsdp2"])
-def test_on_cuda(kind, scaled):
-    check(run_on_ranks(accumulate, 2, kind, scaled, False, "cuda", cpu=False))
+@pytest.mark.parametrize(
+    ("ranks", "kind"), [on_gpus(ranks, kind) for ranks in (1, 2) for kind in ("ddp", "fsdp1", "fsdp2")]
+)
+def test_on_cuda(ranks, kind, scaled):
+    check(run_on_ranks(accumulate, ranks, kind, scaled, False, "cuda", cpu=False))
 
 
 @pytest.mark.parametrize("kind", ["fsdp1", "fsdp2"])

@@ -7,7 +7,7 @@ import pytest
 import megatron_ext as mx
 from megatron_ext.files import digest_of
 from megatron_ext.run.folder import describe_file, read_manifest
-from tests.helpers import TINY, column, files_in, pretrain, random_documents, records, write_corpus
+from tests.helpers import TINY, column, files_in, on_gpus, pretrain, random_documents, records, write_corpus
 
 DROPOUT = "--hidden-dropout 0.1 --attention-dropout 0.1"
 TP, PP = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"
@@ -178,10 +178,18 @@ def test_a_checkpoint_cannot_run_code(corpus, stopped, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.gpu(2)
-@pytest.mark.parametrize("flags", [DISTRIBUTED, f"--bf16 {TP}", f"--fp16 {PP} --num-workers 2"])
-def test_resume_on_cuda(corpus, tmp_path, flags):
-    pretrain(2, corpus, tmp_path / "a", DROPOUT, flags, cpu=False)
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [
+        on_gpus(1, f"--bf16 {DISTRIBUTED} --num-workers 2 --reset-attention-mask --eod-mask-loss"),
+        on_gpus(1, "--fp16 --num-query-groups 2"),
+        on_gpus(2, DISTRIBUTED),
+        on_gpus(2, f"--bf16 {TP}"),
+        on_gpus(2, f"--fp16 {PP} --num-workers 2"),
+    ],
+)
+def test_resume_on_cuda(corpus, tmp_path, ranks, flags):
+    pretrain(ranks, corpus, tmp_path / "a", DROPOUT, flags, cpu=False)
     for extra in ("--exit-interval 3", ""):
-        pretrain(2, corpus, tmp_path / "b", DROPOUT, flags, extra, cpu=False)
+        pretrain(ranks, corpus, tmp_path / "b", DROPOUT, flags, extra, cpu=False)
     assert column(tmp_path / "b") == pytest.approx(column(tmp_path / "a"), abs=1e-3)
