@@ -14,7 +14,7 @@ from megatron_ext.units import Duration
 Sets = Source | Mapping[str, Source] | None
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, eq=False)
 class Plan:
     """`length` is in steps, samples, tokens or epochs; the plan has the whole batches that fit into it."""
 
@@ -107,6 +107,12 @@ class Plan:
             "valid": {name: data.describe() for name, data in self.valid.items()},
             "test": {name: data.describe() for name, data in self.test.items()},
         }
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and self.describe() == other.describe()
+
+    def __hash__(self) -> int:
+        return hash((self.batch, self.length))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (self.data, self.batch, self.length, dict(self.valid), dict(self.test))

@@ -8,7 +8,7 @@ from tests.helpers import ROOT
 
 PINNED = ROOT / "tests/fixtures/public_api.txt"
 MEMBERS = {
-    "Corpus": "split select sequences close num_tokens prefix dtype eod_token",
+    "Corpus": "split select sequences close num_tokens prefix dtype eod_token tokenizer",
     "CorpusWriter": "add add_sequences close abort",
     "GPTDataset": "take documents",
     "Blend": "take locate documents counts",

@@ -24,11 +24,11 @@ def _load(name: str, merge_file: str | None) -> Tokenizer:
 
 
 def can_decode(corpus: Corpus, args: argparse.Namespace) -> bool:
-    return bool(args.tokenizer or (corpus.pair.sidecar and corpus.pair.sidecar.tokenizer))
+    return bool(args.tokenizer or corpus.tokenizer)
 
 
 def decode(corpus: Corpus, tokens: NDArray[Any], args: argparse.Namespace) -> str:
-    recorded = (corpus.pair.sidecar.tokenizer if corpus.pair.sidecar else None) or {}
+    recorded = corpus.tokenizer or {}
     if not can_decode(corpus, args):
         raise ConfigError(f"{corpus.prefix} has no sidecar that names its tokenizer. Give --tokenizer.")
     tokenizer = (

@@ -48,7 +48,7 @@ def _document(corpus: Corpus, number: int, args: argparse.Namespace) -> dict[str
 
 def run(args: argparse.Namespace) -> None:
     corpus = Corpus(args.prefix)
-    header, about = corpus.pair.header, corpus.pair.sidecar
+    header = corpus.pair.header
     facts = {
         "prefix": corpus.prefix,
         "format": header.dialect,
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
         "documents": header.documents,
         "sequences": header.sequences,
         "tokens": header.tokens,
-        "tokenizer": about.tokenizer["name"] if about and about.tokenizer else None,
+        "tokenizer": corpus.tokenizer and corpus.tokenizer["name"],
         "eod_token": corpus.eod_token,
     }
     lengths, shown = _lengths(corpus), [_document(corpus, number, args) for number in args.documents]

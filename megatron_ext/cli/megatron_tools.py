@@ -43,20 +43,9 @@ def _translate_preprocess() -> list[str]:
     for name, reason in _UNNEEDED.items():
         if getattr(args, name):
             print(f"--{name.replace('_', '-')} is not needed: {reason}.", file=sys.stderr)
-    words = [
-        "preprocess",
-        "--input",
-        *args.input,
-        "--output-prefix",
-        args.output_prefix,
-        "--json-keys",
-        *args.json_keys,
-    ]
-    words += (
-        ["--tokenizer", args.vocab_file, "--merge-file", args.merge_file]
-        if two_files
-        else ["--tokenizer", args.tokenizer_model]
-    )
+    words = ["preprocess", "--input-format", "jsonl", "--input", *args.input, "--output-prefix", args.output_prefix]
+    words += ["--json-keys", *args.json_keys, "--tokenizer", args.vocab_file or args.tokenizer_model]
+    words += ["--merge-file", args.merge_file] if two_files else []
     words += ["--workers", args.workers] if args.workers else []
     words += ["--append-eod"] * args.append_eod + ["--no-special-tokens"] * args.tokenizer_hf_no_include_special_tokens
     return words

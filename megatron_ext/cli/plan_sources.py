@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -17,7 +18,7 @@ from megatron_ext.cli import recipe_flags
 from megatron_ext.cli.recipe_plan import plan_from
 from megatron_ext.data.source import Source
 from megatron_ext.errors import ConfigError
-from megatron_ext.layout import Layout
+from megatron_ext.layout import Layout, check_multiple
 from megatron_ext.plan import Plan
 from megatron_ext.run import metrics, rebuild
 from megatron_ext.run.folder import RunFolder, read_manifest
@@ -77,7 +78,12 @@ def find(args: argparse.Namespace, world_size: int | None = None) -> Found:
         raise ConfigError("--moved is for a run folder, and --script-args for a script.")
     if args.target == "pretrain":
         assume = world_size and args.global_batch_size is None and layout.data_parallel_size(world_size)
-        return Found(plan_from(args, assume or None), layout, model)
+        plan = plan_from(args, assume or None)
+        if args.vocab_size:
+            plan.check_vocabulary(args.vocab_size)
+        if args.hidden_size and args.num_attention_heads and not args.kv_channels:
+            check_multiple(args.hidden_size, "hidden_size", args.num_attention_heads, "num_attention_heads")
+        return Found(plan, layout, model)
     allowed = (*_LAYOUT, *_MODEL, "decrease_batch_size_if_needed")
     if foreign := [name for name, value in defaults.items() if getattr(args, name) != value and name not in allowed]:
         raise ConfigError(
@@ -91,7 +97,8 @@ def find(args: argparse.Namespace, world_size: int | None = None) -> Found:
 
 def _from_run(folder: RunFolder, moves: list[list[str]]) -> Found:
     def moved(path: str) -> str:
-        return next((new + path.removeprefix(old) for old, new in moves if path.startswith(old)), path)
+        found = ((os.path.abspath(old), new) for old, new in moves if Path(path).is_relative_to(os.path.abspath(old)))
+        return next((os.path.abspath(new) + path.removeprefix(old.rstrip("/")) for old, new in found), path)
 
     history = folder.read_history()
     batch = BatchSchedule.from_table(history.batches)
@@ -152,4 +159,6 @@ def _from_script(path: str, arguments: list[str]) -> Found:
             layout = next((each for each in stop.args if isinstance(each, Layout)), layout)
     if not plans:
         raise ConfigError(f"{path} makes no Plan before it calls initialize, adapt or dataset_provider.")
+    if len(plans) > 1:
+        print(f"{path} makes {len(plans)} plans; this is the last.", file=sys.stderr)
     return Found(plans[-1], layout)

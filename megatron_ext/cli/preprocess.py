@@ -1,6 +1,7 @@
 """megatron-ext preprocess"""
 
 import argparse
+import os
 import re
 from pathlib import Path
 
@@ -68,7 +69,7 @@ def print_summaries(summaries: list[Summary], prefix: str) -> None:
             f"{each.empty_documents:,} empty documents left out, {each.skipped_lines:,} lines skipped"
         )
     if summaries and summaries[0].skipped_lines:
-        with open(prefix + ".skipped.jsonl", encoding="utf-8") as listing:
+        with open(os.path.expanduser(prefix) + ".skipped.jsonl", encoding="utf-8") as listing:
             print(f"The skipped lines are listed in {listing.name}; the first is {listing.readline()}", end="")
     if len(summaries) > 1 and any(each.empty_documents for each in summaries):
         print("Empty documents were left out key by key, so document numbers may differ between the pairs.")

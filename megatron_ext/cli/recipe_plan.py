@@ -11,6 +11,7 @@ from megatron_ext.data.lists import DataLists, Listing
 from megatron_ext.data.source import Source
 from megatron_ext.errors import ConfigError, whole
 from megatron_ext.plan import Plan
+from megatron_ext.units import Duration
 
 _LENGTHS = {"train_iters": "steps", "train_samples": "samples", "train_tokens": "tokens", "train_epochs": "epochs"}
 _MASKS = ("reset_position_ids", "reset_attention_mask", "eod_mask_loss", "eod_token")
@@ -27,6 +28,12 @@ def batch_from(args: argparse.Namespace, data_parallel_size: int | None) -> Batc
     return BatchSchedule.from_flags(args.global_batch_size, args.rampup_batch_size)
 
 
+def _stage_start(at: str, batch: BatchSchedule) -> str:
+    """A blend knows no steps, but the recipe does."""
+    start = Duration.parse(at, "--data-stage", ("steps", "samples", "tokens"))
+    return f"{batch.consumed_after(int(start.amount))} samples" if start.unit == "steps" else at
+
+
 def plan_from(args: argparse.Namespace, data_parallel_size: int | None) -> Plan:
     require(args, "seq_length")
     whole("--seq-length", args.seq_length)
@@ -35,7 +42,7 @@ def plan_from(args: argparse.Namespace, data_parallel_size: int | None) -> Plan:
     batch, length = batch_from(args, data_parallel_size), f"{getattr(args, name)} {_LENGTHS[name]}"
     lists, masks = DataLists.from_flags(args), {option: getattr(args, option) for option in _MASKS}
     make = partial(GPTDataset, seq_length=args.seq_length, seed=args.seed, shuffle=args.shuffle, **masks)
-    stages = [(at, Listing.parse(words)) for at, *words in args.data_stage]
+    stages = [(_stage_start(at, batch), Listing.parse(words)) for at, *words in args.data_stage]
     if args.data_weights and all(each.weights for each in (*filter(None, lists.listings), *dict(stages).values())):
         raise ConfigError("--data-weights is a rule for lists without weights, and these have weights.")
     rule = args.data_weights or "tokens"

@@ -26,7 +26,7 @@ def merge(corpora: Sequence[Corpus], prefix: str, dtype: str | None = None) -> C
     if dtype is None:
         dtype = np.result_type(*(corpus.dtype for corpus in corpora)).name
         dtype = dtype if dtype in DTYPE_CODES else "int32"
-    known = all(corpus.pair.sidecar and corpus.pair.sidecar.tokenizer for corpus in corpora)
+    known = all(corpus.tokenizer for corpus in corpora)
     eod_token = end_tokens.pop() if len(end_tokens) == 1 else None
     with CorpusWriter(prefix, dtype=dtype, eod_token=eod_token, tokenizer=tokenizer if known else None) as writer:
         nothing = np.empty(0, np.int64)

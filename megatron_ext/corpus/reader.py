@@ -45,6 +45,11 @@ class Corpus:
         """The end token, where a sidecar records it."""
         return self.pair.sidecar.eod_token if self.pair.sidecar else None
 
+    @property
+    def tokenizer(self) -> dict[str, Any] | None:
+        """The tokenizer's `name`, `vocab_size` and `digest`, where a sidecar records them."""
+        return self.pair.sidecar.tokenizer if self.pair.sidecar else None
+
     @cached_property
     def token_range(self) -> range:
         if len(self) == self.pair.header.documents:
@@ -77,6 +82,8 @@ class Corpus:
         return np.split(self[index], starts[1:-1] - starts[0]) if last > first else []
 
     def _number(self, index: int) -> int:
+        if isinstance(index, slice):
+            raise TypeError("a Corpus takes one document's number. For a range, use select(start, stop).")
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"{self.prefix} has {len(self)} documents; there is no document {index}.")
         return self.documents[index]
@@ -134,8 +141,8 @@ def common_tokenizer(corpora: Iterable[Corpus]) -> dict[str, Any] | None:
     """The tokenizer that the sidecars record. Corpora from different ones are refused."""
     found: dict[str, tuple[str, dict[str, Any]]] = {}
     for corpus in corpora:
-        if (about := corpus.pair.sidecar) and about.tokenizer:
-            found.setdefault(about.tokenizer["digest"], (corpus.prefix, about.tokenizer))
+        if corpus.tokenizer:
+            found.setdefault(corpus.tokenizer["digest"], (corpus.prefix, corpus.tokenizer))
     if len(found) > 1:
         first, second, *_ = (f"{prefix} ({t['name']}, {t['vocab_size']} tokens)" for prefix, t in found.values())
         raise CorpusError(f"{first} and {second} come from different tokenizers. Preprocess both with the same one.")

@@ -35,16 +35,17 @@ class Sidecar:
         if not os.path.exists(path):
             return None
         record = read_record(path, "sidecar", VERSION, CorpusError, _KEYS)
-        tokenizer = record["tokenizer"]
-        sound = all(isinstance(record[key], int | None) for key in ("max_token", "eod_token")) and (
-            tokenizer is None or (isinstance(tokenizer, dict) and {"name", "vocab_size", "digest"} <= tokenizer.keys())
-        )
-        if not sound:
+        numbers = all(isinstance(record[key], int | None) for key in ("max_token", "eod_token"))
+        if not numbers or not describes_tokenizer(record["tokenizer"]):
             raise CorpusError(f"{path} is damaged. Restore it, or delete it to use the pair without one.")
         return cls(*(record[key] for key in _KEYS))
 
 
 _KEYS = tuple(field.name for field in fields(Sidecar))
+
+
+def describes_tokenizer(value: object) -> bool:
+    return value is None or (isinstance(value, dict) and {"name", "vocab_size", "digest"} <= value.keys())
 
 
 def fingerprint(index: BinaryIO, data: BinaryIO) -> str:

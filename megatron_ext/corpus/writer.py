@@ -30,7 +30,7 @@ class CorpusWriter:
         eod_token: int | None = None,
         tokenizer: dict[str, Any] | None = None,
     ) -> None:
-        """`eod_token` and `tokenizer` are recorded in the sidecar; nothing is appended to documents."""
+        """`eod_token` and `tokenizer`, which is another corpus's, go into the sidecar. Nothing is appended."""
         try:
             self.dtype = np.dtype(np.dtype(dtype).name)
             self._code = DTYPE_CODES[self.dtype.name]
@@ -39,6 +39,10 @@ class CorpusWriter:
         self.prefix = os.path.abspath(prefix)
         self.documents = self.sequences = self.tokens = self.empty_documents = 0
         self._eod_token = None if eod_token is None else whole("eod_token", eod_token, 0)
+        if (self._eod_token or 0) > np.iinfo(self.dtype).max:
+            raise ConfigError(f"the end token {eod_token} does not fit {self.dtype}. Use a wider dtype, such as int32.")
+        if not sidecar.describes_tokenizer(tokenizer):
+            raise ConfigError(f"tokenizer takes the `tokenizer` of a preprocessed Corpus, not {tokenizer!r:.60}.")
         self._tokenizer = tokenizer
         self._max_token = -1
         self._digest = xxhash.xxh3_128()

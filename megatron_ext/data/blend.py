@@ -1,5 +1,6 @@
 """`Blend`: weighted sources, with weights that may change at stated points."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from functools import cached_property
@@ -44,6 +45,9 @@ class Blend(Source):
                     )
         self.seq_length, self.masks = first.seq_length, first.masks
         common_tokenizer(self.corpora().values())
+        ends = {corpus.eod_token: name for name, corpus in self.corpora().items() if corpus.eod_token is not None}
+        if len(ends) > 1:
+            warnings.warn(f"the sources of a blend have different end tokens: {ends}.", stacklevel=2)
         self.stages = self._read_stages(weights)
 
     def _read_stages(self, weights: Any) -> list[tuple[int, list[int]]]:

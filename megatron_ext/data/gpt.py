@@ -48,7 +48,8 @@ class GPTDataset(Source):
         self.corpus, self.seq_length = corpus, whole("seq_length", seq_length)
         self.seed, self.shuffle = whole("seed", seed, 0), one_of("shuffle", shuffle, SHUFFLES)
         self.masks = Masks.checked(
-            corpus.eod_token if eod_token is None else eod_token,
+            corpus,
+            eod_token,
             reset_position_ids=reset_position_ids,
             reset_attention_mask=reset_attention_mask,
             eod_mask_loss=eod_mask_loss,

@@ -97,7 +97,8 @@ class DataLists:
         """From a namespace with Megatron's data flags, be it ours or Megatron's own."""
         separate = [getattr(args, f"{key}_data_path") for key in _KEYS]
         ways = {"--data-path": args.data_path, "--data-args-path": args.data_args_path}
-        ways |= {"--train-data-path": any(separate), "--per-split-data-args-path": args.per_split_data_args_path}
+        first = next((key for key, paths in zip(_KEYS, separate, strict=True) if paths), "train")
+        ways |= {f"--{first}-data-path": any(separate), "--per-split-data-args-path": args.per_split_data_args_path}
         if len(given := [name for name, value in ways.items() if value]) != 1:
             raise ConfigError(f"give exactly one of {', '.join(ways)}; got {' and '.join(given) or 'none'}.")
         mode = "mmap" if args.mmap_bin_files else "pread"

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_ext.errors import ConfigError
+from megatron_ext.corpus.reader import Corpus
+from megatron_ext.errors import ConfigError, whole
 
 
 @dataclass(frozen=True)
@@ -18,9 +19,12 @@ class Masks:
     eod_token: int | None = None
 
     @classmethod
-    def checked(cls, eod_token: int | None, **options: bool) -> "Masks":
+    def checked(cls, corpus: Corpus, eod_token: int | None, **options: bool) -> "Masks":
         """Keep the end token only where an option uses it, so that it does not set equal datasets apart."""
         masks = cls(**options, eod_token=None)
+        eod_token = corpus.eod_token if eod_token is None else whole("eod_token", eod_token, 0)
+        if (eod_token or 0) > np.iinfo(corpus.dtype).max:
+            raise ConfigError(f"{corpus.prefix} stores {corpus.dtype}, so it cannot hold the end token {eod_token}.")
         if masks.eod_mask_loss and eod_token is None:
             raise ConfigError(
                 "eod_mask_loss needs the end token, and the corpus has no sidecar that records it. "

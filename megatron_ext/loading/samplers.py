@@ -1,5 +1,6 @@
 """Megatron-style batch samplers for any map-style dataset."""
 
+import copy
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -28,8 +29,7 @@ from megatron_ext.loading.epochs import Epochs
 from megatron_ext.loading.padding import PADDING, MarkPadding, PaddedDataset
 from megatron_ext.loading.workers import rank_share
 
-_KEPT = """num_workers pin_memory timeout worker_init_fn multiprocessing_context generator prefetch_factor
-    persistent_workers pin_memory_device in_order"""
+_SAMPLING = ("dataset", "collate_fn", "batch_sampler", "sampler", "batch_size", "drop_last", "_iterator")
 
 
 class MegatronSampler(Sampler[list[int]]):
@@ -207,5 +207,6 @@ def add_megatron_sampler(
         collate = default_collate
     if sampler.may_pad:
         dataset, collate = PaddedDataset(dataset), MarkPadding(collate)
-    kept = {name: getattr(loader, name) for name in _KEPT.split() if hasattr(loader, name)}
-    return DataLoader(dataset, batch_sampler=sampler, collate_fn=collate, **kept)
+    result, plain = copy.copy(loader), DataLoader(dataset, batch_sampler=sampler, collate_fn=collate)
+    vars(result).update({name: getattr(plain, name) for name in _SAMPLING})  # a subclass stays what it is
+    return result

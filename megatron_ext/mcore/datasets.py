@@ -85,8 +85,7 @@ class MegatronOrder(Source):
         for corpus in self._corpora.values():
             if corpus.pair.header.dialect != "megatron":
                 raise CorpusError(f"Megatron cannot read {corpus.prefix}. Convert it with `megatron-ext merge`.")
-        known = next(iter(self._corpora.values())).eod_token
-        self.masks = Masks.checked(known if eod_token is None else eod_token, **masks)
+        self.masks = Masks.checked(next(iter(self._corpora.values())), eod_token, **masks)
         self._make_tables()
         self.limit = len(self)
 

@@ -28,13 +28,13 @@ def load_tables(stem: str, names: tuple[str, ...]) -> list[Any]:
 
 def _fits(stem: str, description: dict[str, Any], pair: Pair) -> bool:
     documents, samples, _ = load_tables(stem, TABLES)
-    if os.stat(stem + _DESCRIPTION).st_mtime_ns > os.stat(pair.index.path).st_ctime_ns:
-        return True
-    # The index may be newer, so check that every sample still starts at a multiple of the sequence length.
     lengths, length = pair.lengths, description["sequence_length"]
     first, last = (round(edge * len(lengths)) for edge in (description["split_matrix"] or [(0, 1)])[0])
     if (documents.min(), documents.max(), len(documents) % max(1, last - first)) != (first, last - 1, 0):
         return False
+    if os.stat(stem + _DESCRIPTION).st_mtime_ns > os.stat(pair.index.path).st_ctime_ns:
+        return True  # should a renamed folder have brought other lengths, reading notices
+    # The index may be newer, so check that every sample still starts at a multiple of the sequence length.
     ends = np.cumsum(lengths[documents], dtype=np.int64)
     starts = ends[samples[:, 0]] - lengths[documents[samples[:, 0]]] + samples[:, 1]
     return bool(np.array_equal(starts, np.arange((ends[-1] - 1) // length + 1) * length))

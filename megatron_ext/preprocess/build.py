@@ -51,17 +51,13 @@ def build_corpus(
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     workers = whole("workers", cores if workers is None else workers)
-    if task and (join or not 0 <= task[0] < task[1]):
-        raise ConfigError(
-            f"a share is i/n with i from 0 to n - 1, and the join is a step of its own; got {task[0]}/{task[1]}."
-        )
+    if task and (join or not isinstance(task, tuple | list) or len(task) != 2 or not 0 <= task[0] < task[1]):
+        raise ConfigError(f"a share is (i, n) with i from 0 to n - 1, and the join is a step of its own; got {task!r}.")
     if not os.path.basename(output_prefix):
         raise ConfigError(f"the output prefix {output_prefix} needs a name after the folder.")
     names = [os.fspath(name) for name in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
-    files, prefix = (
-        input_files.list_files(names, say if verbose else partial(warnings.warn, stacklevel=3)),
-        os.path.abspath(output_prefix),
-    )
+    files = input_files.list_files(names, say if verbose else partial(warnings.warn, stacklevel=3))
+    prefix = os.path.abspath(os.path.expanduser(output_prefix))
     spec = TokenizerSpec(os.fspath(tokenizer), os.fspath(merge_file) if merge_file else None, special_tokens, engine)
     loaded = spec.load()
     options = Options(
@@ -77,11 +73,11 @@ def build_corpus(
     job = Job(Path(prefix + ".parts"), options, loaded.spec, loaded.files_digest, input_files.chunk_bytes(files))
     job.tokenizer = loaded
     tasks = dict(enumerate(input_files.plan_tasks(files, input_format, job.chunk_bytes)))
-    has_text = any(piece.format == "text" for pieces in tasks.values() for piece in pieces)
-    if has_text and len(options.json_keys) > 1:
-        raise ConfigError("plain text has no keys, so it cannot fill several pairs. Give one key at most.")
-    if not has_text and text_unit != "file":
-        raise ConfigError("text_unit applies to plain text, and no input is read as such. Set input_format to 'text'.")
+    _check_text_options(
+        options, [piece.path for pieces in tasks.values() for piece in pieces if piece.format == "text"]
+    )
+    ending = f"end token {options.eod_token}" if append_eod else "no end token is appended"
+    say(f"{len(files):,} input files, first {files[0]}; {loaded.vocab_size:,} tokens in the vocabulary; {ending}")
 
     job.folder.parent.mkdir(parents=True, exist_ok=True)
     busy = CorpusError(f"another job is writing {prefix}. Wait for it, or use another prefix.")
@@ -99,6 +95,16 @@ def build_corpus(
         if not join:
             run_tasks(job, tasks, workers, say, verbose)
         return join_parts(job, tasks, prefix)
+
+
+def _check_text_options(options: Options, text_files: list[str]) -> None:
+    if text_files and options.json_keys != ("text",):
+        raise ConfigError(
+            f"{text_files[0]} is read as plain text, which has no keys. Leave out the file or --json-keys, "
+            "or set --input-format."
+        )
+    if not text_files and options.text_unit != "file":
+        raise ConfigError("text_unit applies to plain text, and no input is read as such. Set input_format to 'text'.")
 
 
 def _remove_if_empty(folder: Path) -> None:

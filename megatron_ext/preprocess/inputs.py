@@ -13,8 +13,11 @@ FORMATS = ("auto", "jsonl", "json", "parquet", "arrow", "text")
 _COMPRESSED = r"(\.(gz|zst|zstd|bz2|xz))?$"
 _DATA = re.compile(r"\.(jsonl|ndjson|json|parquet|arrow|feather|txt)" + _COMPRESSED, re.IGNORECASE)
 _TEXT = re.compile(r"\.(txt|text|md|rst)" + _COMPRESSED, re.IGNORECASE)
-# Our own outputs, and what Hugging Face's datasets puts beside its data.
-_NOT_DATA = re.compile(r"(_document\.meta\.json|\.receipt\.json|\.skipped\.jsonl|/(dataset_(info|dict)|state)\.json)$")
+# Our own outputs, what Hugging Face's datasets puts beside its data, and Spark's copies of unfinished work.
+_NOT_DATA = re.compile(
+    r"(_document\.(bin|idx|meta\.json)|\.receipt\.json|\.skipped\.jsonl|\.lock|\.parts/(task-[^/]*|skipped\.jsonl)"
+    r"|\.logs/[^/]*\.(out|sbatch)|/(dataset_(info|dict)|state)\.json|/_temporary/.*)$"
+)
 
 
 class Piece(NamedTuple):
@@ -38,7 +41,7 @@ def list_files(inputs: Sequence[str], say: Callable[[str], None]) -> list[str]:
         named = set(matches)
         wanted = {
             os.path.abspath(path): path == name
-            or (not _NOT_DATA.search("/" + path) and ".parts/" not in path and (path in named or _DATA.search(path)))
+            or (not _NOT_DATA.search("/" + path) and (path in named or _DATA.search(path)))
             for path in found
         }
         if others := [path for path, taken in wanted.items() if not taken]:
@@ -76,6 +79,8 @@ def _identify(path: str, format: str) -> tuple[str, bool]:
         raise CorpusError(f"{path} is empty, which no compressed file is. Fetch it again, or leave it out.")
     if format == "auto":
         if _TEXT.search(path):
+            if re.match(rb'\s*\{(\s*|[^\n]*,\s*)"text"\s*:', head):
+                raise CorpusError(f"{path} is named as text and looks like JSONL. Say which with --input-format.")
             format = "text"
         elif head.startswith(b"PAR1") or path.endswith(".parquet"):
             format = "parquet"

@@ -97,6 +97,8 @@ class Job:
                     if self.options.on_error == "refuse" or not can_skip:
                         number += readers.lines_before(block.path, block.start)[1]
                         way_out = f", or leave such {word}s out with --on-error skip" if can_skip else ""
+                        if block.format == "text" and self.options.text_unit == "file":
+                            way_out = ", or cut the file into documents with --text-unit"
                         raise CorpusError(f"{block.path}, {word} {number}: {reason}. Mend it{way_out}.") from None
                     skipped.append([block.path, block.start, number, str(reason)])
         return documents

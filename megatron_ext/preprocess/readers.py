@@ -77,8 +77,11 @@ def _blocks(piece: Piece, options: Options) -> Iterator[Block]:
 
 
 def _read_up_to(text: io.BufferedReader, count: int) -> bytes:
-    first = text.read(min(count, 1 << 16))  # read(n) allocates n bytes, however small the file
-    return first + text.read(count - len(first)) if len(first) == 1 << 16 else first
+    blocks = []  # read(n) allocates n bytes, however small the file
+    while count and (block := text.read(min(count, 1 << 16))):
+        blocks.append(block)
+        count -= len(block)
+    return b"".join(blocks)
 
 
 def _skip_line(text: io.BufferedReader, stop: int | None = None) -> None:

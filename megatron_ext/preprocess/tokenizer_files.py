@@ -23,8 +23,31 @@ def find(name: str) -> Path:
     folder = path if path.is_dir() else _download(name)
     for file in _FILES:
         if (folder / file).is_file():
+            if file == "vocab.json":
+                _check_is_gpt2(folder, name)
             return folder / file
     raise ConfigError(f"the tokenizer {name!r} has none of {', '.join(_FILES)}.")
+
+
+def _check_is_gpt2(folder: Path, name: str) -> None:
+    """A vocabulary and merges do not say how text is split, so they stand for GPT-2's way unless settings differ."""
+    settings = _settings(folder / "tokenizer_config.json")
+    others = [key for key in ("add_bos_token", "add_eos_token", "add_prefix_space") if settings.get(key)]
+    others += ["added tokens"] * (len(settings.get("added_tokens_decoder", ())) > 1)
+    kind = str(settings.get("tokenizer_class", "GPT2"))
+    others += [] if kind.startswith("GPT2") else [kind]
+    if others:
+        raise ConfigError(
+            f"the tokenizer {name!r} has no tokenizer.json, and its settings are not GPT-2's ({others[0]}). "
+            "Load it with transformers, and let save_pretrained write that file."
+        )
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    try:
+        return {**json.loads(read_bytes(path))} if os.path.isfile(path) else {}
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"{path} is not a JSON object: {error}") from None
 
 
 def _download(name: str) -> Path:
@@ -78,14 +101,8 @@ def gpt2_json(vocab_file: Path, merge_file: Path) -> bytes:
 def end_token(main_file: Path, vocab: dict[str, int], added: list[str]) -> int | None:
     """The one that the tokenizer's settings name; without settings, its only token with a customary name."""
     for file in _SETTINGS if main_file.name in _FILES else ():
-        path = main_file.with_name(file)
-        if not os.path.isfile(path):
-            continue
-        try:
-            settings = json.loads(read_bytes(path))
-            token: Any = settings.get("eos_token", settings.get("eos_token_id"))
-        except (ValueError, AttributeError) as error:
-            raise ConfigError(f"{path} is not a JSON object: {error}") from None
+        settings = _settings(main_file.with_name(file))
+        token = settings.get("eos_token", settings.get("eos_token_id"))
         token = token.get("content") if isinstance(token, dict) else token
         if isinstance(token, str) and token in vocab:
             return vocab[token]

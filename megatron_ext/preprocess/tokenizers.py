@@ -122,6 +122,12 @@ class SentencePiece(Tokenizer):
         return str(self._model.decode(ids))
 
 
+def _library() -> Any:
+    import tokenizers
+
+    return tokenizers
+
+
 class _Model(msgspec.Struct):
     vocab: dict[str, int] | list[tuple[str, float]]
     dropout: float | None = None
@@ -130,6 +136,7 @@ class _Model(msgspec.Struct):
 class _Outline(msgspec.Struct):
     model: _Model
     added_tokens: list[dict[str, Any]] = []
+    normalizer: dict[str, Any] | None = None
     pre_tokenizer: dict[str, Any] | None = None
 
 
@@ -154,32 +161,33 @@ class HuggingFace(Tokenizer):
             ) from None
         if outline.model.dropout:
             raise ConfigError(f"{path} has BPE dropout, so no two runs would agree. Set its model.dropout to null.")
-        self._plain_byte_level = (outline.pre_tokenizer or {}).get("type") == "ByteLevel"
+        self._like_gpt2 = (outline.pre_tokenizer or {}).get("type") == "ByteLevel" and not outline.normalizer
         self.eod_token = tokenizer_files.end_token(path, vocab, list(added))
-        self.vocabulary_digest, self.files_digest = _digest(vocab), xxhash.xxh3_128_hexdigest(self._json)
+        self.vocabulary_digest = _digest(vocab)
+        # 0.23 and 1.0 have different Unicode tables, so the work of one must not be joined with that of the other.
+        self.files_digest = f"{xxhash.xxh3_128_hexdigest(self._json)}-{_library().__version__.partition('.')[0]}"
 
     @cached_property
     def _reference(self) -> Any:
-        import tokenizers
-
         try:
-            tokenizer: Any = tokenizers.Tokenizer.from_str(self._json.decode())
+            tokenizer = _library().Tokenizer.from_str(self._json.decode())
             if hasattr(tokenizer, "compile"):  # 1.0
                 tokenizer.truncation = tokenizer.padding = None
                 return tokenizer.compile()
         except Exception as error:
-            raise ConfigError(f"tokenizers {tokenizers.__version__} cannot load {self._path}: {error}") from None
+            raise ConfigError(f"tokenizers {_library().__version__} cannot load {self._path}: {error}") from None
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer
 
     @cached_property
     def _fast(self) -> Any:
-        """fastokens beats tokenizers 0.23 wherever it loads, and 1.0 only with GPT-2's way of splitting."""
+        """fastokens beats tokenizers 0.23 wherever it loads, and 1.0 only with GPT-2's way of splitting.
+
+        It normalises by 0.23's Unicode tables, which 1.0 has replaced; they differ on marks too rare for a sample.
+        """
         slow_reference = hasattr(self._reference, "encode_batch_fast")
-        if self.spec.engine == "tokenizers" or (
-            self.spec.engine == "auto" and not (slow_reference or self._plain_byte_level)
-        ):
+        if self.spec.engine == "tokenizers" or (self.spec.engine == "auto" and not (slow_reference or self._like_gpt2)):
             return None
         try:
             import fastokens
@@ -194,9 +202,7 @@ class HuggingFace(Tokenizer):
         return tokenizer
 
     def prepare(self) -> None:
-        import tokenizers
-
-        reference = f"tokenizers {tokenizers.__version__}"
+        reference = f"tokenizers {_library().__version__}"
         self.engine = reference if self._fast is None else f"fastokens, cross-checked against {reference}"
 
     def encode(self, texts: list[str]) -> Encoded:

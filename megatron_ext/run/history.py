@@ -67,9 +67,11 @@ def data_difference(old: Description, new: Description, consumed: int) -> str | 
         return f"the blend stage at sample {min(moved)} is {'gone' if min(moved) in before else 'new'}"
     for at, stage in before.items():
         if len(stage) == len(now[at]):
+            names = [[_name(source) for source, _ in each] for each in (stage, now[at])]
+            reordered = names[0] != names[1] and sorted(names[0]) == sorted(names[1])
             for (source, _), (other, _) in zip(stage, now[at], strict=True):
                 if difference := _source_difference(source, other):
-                    return difference
+                    return f"the sources were in the order {names[0]!r:.200}" if reordered else difference
         if [weight for _, weight in stage] != [weight for _, weight in now[at]]:
             return f"the blend's weights from sample {at} were {_shown(stage)} and are now {_shown(now[at])}"
     return None

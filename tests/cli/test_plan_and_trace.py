@@ -71,8 +71,14 @@ def test_tracing_a_run_both_ways(texts):
     pretrain(1, None, "run", "--seed 9 --allow-plan-change", base=base)
     shutil.move("data", "moved")
     assert "no corpus at" in command("trace run --step 3")[1]
-    assert answer("trace run --step 3 --decode --moved", Path("data").absolute(), "moved") == third
+    assert answer("trace run --step 3 --decode --moved data/ moved") == third
     assert "no step 11" in command("trace run --step 11 --moved", Path("data").absolute(), "moved")[1]
     with mx.CorpusWriter("moved/code_text_document") as writer:
         writer.add([1] * 99), writer.add([2] * 99)
     assert command("trace run --step 3 --moved", Path("data").absolute(), "moved")[0] == 2
+
+
+def test_a_data_stage_may_be_given_in_steps(texts):
+    web, code = texts.split()
+    sources = answer("plan --data-path", web, "--data-stage", ["5 steps"], code, "--split 1", FLAGS)["sources"]
+    assert [each["tokens"] // 16 for each in sources] == [12, 32]

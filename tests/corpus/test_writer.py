@@ -63,3 +63,9 @@ def test_memory_stays_flat_over_30_million_documents():
     assert peak < 20e6
     assert (len(mx.Corpus("c")), mx.Corpus("c")[-1].tolist()) == (30_000_000, [1])
     os.remove("c.idx")
+
+
+def test_what_the_sidecar_cannot_hold_is_refused_at_once():
+    for options in ({"tokenizer": "gpt2"}, {"tokenizer": {"name": "gpt2"}}, {"eod_token": 70000}):
+        with pytest.raises(mx.ConfigError, match="tokenizer|end token"):
+            mx.CorpusWriter("c", dtype="uint16", **options)

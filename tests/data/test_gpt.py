@@ -144,3 +144,16 @@ def test_bad_uses_are_named():
     ):
         with pytest.raises(mx.ConfigError, match=cause):
             call()
+
+
+@pytest.mark.parametrize("token", ["0", -1, 70000])
+def test_an_end_token_that_could_never_match_is_refused(corpus, token):
+    with pytest.raises(mx.ConfigError, match="token"):
+        mx.GPTDataset(mx.Corpus(corpus), 8, eod_mask_loss=True, eod_token=token)
+
+
+def test_a_plan_is_a_value(corpus):
+    def plan(seed):
+        return mx.Plan(mx.GPTDataset(mx.Corpus(corpus), 8, seed=seed), mx.BatchSchedule.constant(2), "3 steps")
+
+    assert len({plan(1), plan(1), plan(2)}) == 2

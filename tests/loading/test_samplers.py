@@ -124,3 +124,13 @@ def test_a_sampler_that_selects_is_not_dropped():
         mx.add_megatron_sampler(DataLoader(range(9), sampler=torch.utils.data.SubsetRandomSampler(range(4))), 1, 1)
     with pytest.warns(UserWarning, match="reads in order"):
         mx.add_megatron_sampler(DataLoader(range(9), shuffle=True), 1, 1)
+
+
+def test_a_subclass_of_the_loader_is_kept_and_the_original_is_untouched():
+    class Doubling(DataLoader):
+        def __iter__(self):
+            return (2 * batch for batch in super().__iter__())
+
+    old = Doubling(range(4))
+    assert [each.tolist() for each in mx.add_megatron_sampler(old, 2, 2)] == [[0, 2], [4, 6]]
+    assert [each.tolist() for each in old] == [[0], [2], [4], [6]]

@@ -88,3 +88,10 @@ def test_the_recipe_trains_resumes_and_traces_in_that_order(corpus):
     assert len(column("run")) == 8 and "web, document" in command("trace run --step 8")[1]
     with pytest.raises(mx.ConfigError, match="its data has"):
         mx.Plan(ours(), mx.BatchSchedule.constant(8), "99 steps")
+
+
+def test_a_cache_is_not_used_for_a_longer_corpus_that_was_renamed_into_place():
+    write_corpus("now/a", random_documents(60)), write_corpus("next/a", random_documents(90))
+    ours(["now/a"])
+    Path("now").rename("before"), Path("next").rename("now")
+    assert np.array_equal(ours(["now/a"]).take(range(300)), ours(["now/a"], cache=None).take(range(300)))

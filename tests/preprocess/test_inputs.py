@@ -213,3 +213,20 @@ def test_what_could_hide_many_documents_is_never_skipped():
         build(array, "in.json", on_error="skip")
     with pytest.raises(mx.CorpusError, match="in.jsonl.gz is empty"):
         build(b"", "in.jsonl.gz", on_error="skip")
+
+
+def test_jsonl_under_a_text_name_is_not_taken_for_one_document():
+    with pytest.raises(mx.CorpusError, match="looks like JSONL"):
+        build(jsonl(), "in.txt")
+    with pytest.raises(mx.ConfigError, match="plain text, which has no keys"):
+        build('{"content": "a"}\n', "in.txt", json_keys="content")
+    assert build(jsonl(), "in.txt", input_format="jsonl") == TEXTS
+    assert build(None, "in.txt", input_format="text", max_document_bytes=10**13) == [jsonl()]
+
+
+@pytest.mark.filterwarnings("ignore:Not reading")
+def test_a_glob_passes_over_our_outputs_and_unfinished_copies():
+    Path("a.parts/_temporary").mkdir(parents=True)
+    for name in ("a.parts/in.jsonl", "a.parts/_temporary/in.jsonl"):
+        Path(name).write_text(jsonl())
+    assert build(None, "a.parts/*", "a.parts/out") == build(None, "a.parts/*", "a.parts/out") == TEXTS

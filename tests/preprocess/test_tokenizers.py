@@ -111,3 +111,19 @@ def test_megatrons_command_line():
     assert [each.tolist() for each in mx.Corpus("m_text_document")] == [[*each, 50256] for each in reference(GPT2)]
     refused = subprocess.run([*tool, "--split-sentences"], capture_output=True, text=True)
     assert refused.returncode == 2 and "does not support --split-sentences" in refused.stderr
+
+
+def test_a_normalizer_follows_the_references_unicode_tables():
+    settings = json.loads((folder(GPT2) / "tokenizer.json").read_text())
+    Path("nfc.json").write_text(json.dumps(settings | {"normalizer": {"type": "NFC"}}))
+    texts = ["\u0c1c\u0c4d\u0c3c", "\u0628\u08d3\u0650", "a\u07fd\u0323"]  # marks from Unicode 11 and 14
+    chosen, expected = (TokenizerSpec("nfc.json", engine=each).load().encode(texts) for each in ("auto", "tokenizers"))
+    assert chosen[0].tolist() == expected[0].tolist()
+
+
+def test_a_folder_without_tokenizer_json_must_be_gpt2s():
+    shutil.copytree(folder(GPT2), "t", ignore=shutil.ignore_patterns("tokenizer.json"))
+    assert ids("t") == reference(GPT2)
+    Path("t/tokenizer_config.json").write_text('{"add_bos_token": true}')
+    with pytest.raises(mx.ConfigError, match="not GPT-2's .add_bos_token"):
+        ids("t")
