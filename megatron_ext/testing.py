@@ -3,11 +3,13 @@
 import gc
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
@@ -48,6 +50,8 @@ def run_on_ranks(function: Callable[..., T], ranks: int, *args: Any, timeout: fl
             return _collect(pipes, timeout)
         finally:
             for process in processes:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # with whatever it started
                 process.kill()
                 process.join()
 
@@ -86,7 +90,9 @@ def _collect(pipes: dict[Any, int], timeout: float) -> list[Any]:
 
 
 def _rank(work: bytes, environment: dict[str, str], store: str, timeout: float, pipe: Connection) -> None:
+    os.setpgid(0, 0)
     die_with_parent()
+    multiprocessing.set_start_method(None, force=True)  # loader workers start as they would in a real job
     gc.freeze()  # or each collection would walk, and so copy, all that the server imported
     os.environ.clear()
     os.environ.update(environment)

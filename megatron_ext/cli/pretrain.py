@@ -18,19 +18,23 @@ configure = recipe_flags.configure
 _MODEL = """num_layers hidden_size num_attention_heads ffn_hidden_size kv_channels num_query_groups hidden_dropout
     attention_dropout init_method_std normalization position_embedding_type rotary_base rotary_percent swiglu
     untie_embeddings_and_output_weights add_qkv_bias qk_layernorm make_vocab_size_divisible_by bf16 fp16 fp8_recipe
-    recompute_granularity recompute_method recompute_num_layers use_distributed_optimizer overlap_grad_reduce seed"""
+    recompute_granularity recompute_method recompute_num_layers use_distributed_optimizer overlap_grad_reduce seed
+    overlap_param_gather"""
 _MOE = """moe_ffn_hidden_size moe_router_topk moe_aux_loss_coeff moe_z_loss_coeff moe_router_load_balancing_type
     moe_token_dispatcher_type moe_router_pre_softmax"""
-_SCALING = "loss_scale initial_loss_scale min_loss_scale"
-_OPTIMIZER = f"lr min_lr clip_grad weight_decay adam_beta1 adam_beta2 adam_eps {_SCALING}"
+_SCALING = "loss_scale initial_loss_scale min_loss_scale loss_scale_window hysteresis"
+_OPTIMIZER = f"optimizer lr min_lr clip_grad weight_decay adam_beta1 adam_beta2 adam_eps {_SCALING}"
 _POLICY = "clip_from_step skip_above spike_factor spike_window max_consecutive_skips"
-_TRAINER = """load seed eval_interval eval_iters full_validation save_interval keep_checkpoints exit_interval
-    log_interval exit_duration_in_mins tensorboard_dir num_workers decrease_batch_size_if_needed allow_plan_change"""
+_TRAINER = """load finetune seed eval_interval eval_iters full_validation save_interval keep_checkpoints
+    exit_interval log_interval exit_duration_in_mins tensorboard_dir num_workers decrease_batch_size_if_needed
+    allow_plan_change"""
 _NEEDS = {
     "num_experts": _MOE,
     "fp16": _SCALING,
     "fp8_format": "fp8_recipe",
     "recompute_granularity": "recompute_method recompute_num_layers",
+    "use_rope_scaling": "rope_scaling_factor",
+    "load": "finetune",
     "save": "save_interval keep_checkpoints",
 }
 
@@ -72,6 +76,7 @@ def _model_settings(args: argparse.Namespace, plan: Plan) -> dict[str, Any]:
         "backend": args.backend.replace("transformer_engine", "te"),
         "layernorm_epsilon": args.norm_epsilon,
         "num_moe_experts": args.num_experts,
+        "rope_scaling_factor": (args.rope_scaling_factor or 8.0) if args.use_rope_scaling else None,
         "fp8": args.fp8_format,
         "add_bias_linear": False if args.disable_bias_linear else None,
         "num_query_groups": args.num_query_groups or (1 if args.group_query_attention else None),

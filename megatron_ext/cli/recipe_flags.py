@@ -57,7 +57,7 @@ def _layout(add: Add) -> None:
     for name in ("tensor-model", "pipeline-model", "context", "expert-model"):
         add(f"--{name}-parallel-size", type=int, default=1)
     add("--num-layers-per-virtual-pipeline-stage", type=int)
-    for flag in ("sequence-parallel", "use-distributed-optimizer", "overlap-grad-reduce"):
+    for flag in ("sequence-parallel", "use-distributed-optimizer", "overlap-grad-reduce", "overlap-param-gather"):
         add(f"--{flag}", action="store_true")
     add("--distributed-timeout-minutes", type=float, default=10)
 
@@ -82,6 +82,8 @@ def _model(add: Add) -> None:
     add("--use-rotary-position-embeddings", dest="position_embedding_type", action="store_const", const="rope")
     add("--rotary-base", type=int, default=10000)
     add("--rotary-percent", type=float, default=1.0)
+    add("--use-rope-scaling", action="store_true")
+    add("--rope-scaling-factor", type=float, help="default: 8")
     add("--normalization", choices=("LayerNorm", "RMSNorm"))
     add("--moe-router-load-balancing-type", choices=("aux_loss", "seq_aux_loss", "sinkhorn", "none"))
     add("--moe-token-dispatcher-type", choices=("alltoall", "allgather"))
@@ -101,6 +103,9 @@ def _optimizer(add: Add) -> None:
         add(f"--{name}", type=float)
     for name in ("loss-scale", "initial-loss-scale", "min-loss-scale"):
         add(f"--{name}", type=float, help="with --fp16")
+    for name in ("loss-scale-window", "hysteresis"):
+        add(f"--{name}", type=int, help="with --fp16")
+    add("--optimizer", choices=("adam", "sgd"), default="adam")
     add("--lr-decay-style", choices=("constant", "linear", "cosine", "inverse-square-root", "WSD"), default="linear")
     add("--lr-wsd-decay-style", choices=("exponential", "linear", "cosine", "minus_sqrt"), default="exponential")
     for name in ("warmup", "decay", "wsd-decay"):
@@ -118,6 +123,7 @@ def _optimizer(add: Add) -> None:
 def _run(add: Add) -> None:
     add("--save", metavar="DIR", help="the run folder; the run resumes from it by itself")
     add("--load", metavar="DIR", help="a run folder or one checkpoint, used while --save has none")
+    add("--finetune", action="store_true", help="take only the weights from --load, and begin a new run")
     for name in ("save-interval", "eval-interval", "exit-interval"):
         add(f"--{name}", type=int)
     add("--keep-checkpoints", type=int, help="ours: delete all but the newest N")
@@ -130,6 +136,14 @@ def _run(add: Add) -> None:
     add("--tensorboard-dir")
 
 
+def _always(add: Add) -> None:
+    flags = """use-mcore-models exit-signal-handler override-opt_param-scheduler no-create-attention-mask-in-dataloader
+        no-gradient-accumulation-fusion no-masked-softmax-fusion no-persist-layer-norm"""
+    for name in flags.split():
+        add(f"--{name}", action="store_true")
+    add("--ckpt-format", choices=["torch_dist"])
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s FLAGS (see --help)"
     for title, group in {
@@ -139,6 +153,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "model": _model,
         "optimizer": _optimizer,
         "run": _run,
+        "what holds with or without these flags": _always,
     }.items():
         group(parser.add_argument_group(title).add_argument)
 

@@ -5,6 +5,7 @@ import multiprocessing
 import multiprocessing.util
 import os
 import signal
+import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -104,7 +105,13 @@ def _set_up(closing: Any, _worker: int) -> None:
         if closing.value:
             os._exit(0)
 
+    def follow(owner: Any) -> None:
+        owner.join()
+        os._exit(0)
+
     die_with_parent()
+    if (owner := multiprocessing.parent_process()) and owner.pid != os.getppid():  # a fork server stands between
+        threading.Thread(target=follow, args=(owner,), daemon=True).start()
     for number in STOP_SIGNALS:
         signal.signal(number, on_signal)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

@@ -46,7 +46,11 @@ def describe(chosen: str) -> str:
 def block_spec(config: Any, chosen: str, vp_stage: int | None) -> Any:
     """Megatron's own spec. For "local", attention and norms are swapped for ours, whose weights have the same names."""
     spec = gpt_layer_specs.get_gpt_decoder_block_spec(
-        config, use_transformer_engine=chosen == "te", normalization=config.normalization, vp_stage=vp_stage
+        config,
+        use_transformer_engine=chosen == "te",
+        normalization=config.normalization,
+        qk_l2_norm=config.qk_l2_norm,
+        vp_stage=vp_stage,
     )
     if chosen == "te":
         return spec

@@ -86,7 +86,13 @@ def install(calculator: Calculator) -> Calculator:
     return calculator
 
 
-def num_microbatches() -> int:
-    if megatron._GLOBAL_NUM_MICROBATCHES_CALCULATOR is None:
+def num_microbatches(world: parallel.World) -> int:
+    if (calculator := megatron._GLOBAL_NUM_MICROBATCHES_CALCULATOR) is None:
         raise ConfigError("no microbatch calculator is registered. Call register_microbatch_calculator first.")
-    return int(megatron.get_num_microbatches())
+    count, size = int(calculator.get()), calculator.get_current_running_global_batch_size()
+    if count * world.layout.micro_batch_size * world.data_size != size:
+        raise ConfigError(
+            f"the calculator makes {count} microbatches of a global batch of {size}, which does not fit the layout's "
+            f"micro_batch_size {world.layout.micro_batch_size} and data_parallel_size {world.data_size}."
+        )
+    return count

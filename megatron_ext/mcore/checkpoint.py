@@ -24,7 +24,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from megatron_ext.errors import ResumeError, TrainingError
-from megatron_ext.mcore.chunks import checkpoint_metadata, sharded_weights, unwrap
+from megatron_ext.mcore.chunks import checkpoint_metadata, gather_weights, sharded_weights, unwrap
 from megatron_ext.mcore.compat import fill_adam_state
 from megatron_ext.mcore.optimizer import members
 from megatron_ext.parallel import World
@@ -32,22 +32,40 @@ from megatron_ext.parallel import World
 _MAIN_WEIGHTS = re.compile(r"optimizer\.state\.(fp32_param|param)\.(.*)")
 
 
-def _model_state(chunks: list[Any]) -> dict[str, Any]:
-    return {f"model{number}": sharded_weights(chunk) for number, chunk in enumerate(chunks)}
+def _model_state(chunks: list[Any], stacked: bool = True) -> dict[str, Any]:
+    return {f"model{number}": sharded_weights(chunk, stacked) for number, chunk in enumerate(chunks)}
 
 
 def _active(optimizer: Any) -> list[Any]:
-    return [member for member in members(optimizer) if getattr(member, "optimizer", None) is not None]
+    """A stage may hold none of a member's parameters. The distributed one counts those of all its replicas."""
+    built = (member for member in members(optimizer) if getattr(member, "optimizer", None) is not None)
+    return [member for member in built if getattr(member, "buffers", None) or member.get_parameters()]
 
 
-def _optimizer_state(member: Any, chunks: list[Any], loading: bool) -> dict[str, Any]:
+def _covers_model(world: World, optimizer: Any, chunks: list[Any]) -> bool:
+    """If not, its state is stored layer by layer: a stacked tensor may have no gaps."""
+    owned = sum(
+        sum(len(buffer.params) for buffer in getattr(member, "buffers", ())) or len(member.get_parameters())
+        for member in _active(optimizer)
+    )
+    return not world.any_rank(owned < sum(1 for chunk in chunks for _ in chunk.parameters()))
+
+
+def _fill_momentum(optimizer: Any, _config: Any) -> None:
+    """Megatron cannot create SGD's state. A momentum of zeros gives the same first step as none."""
+    for parameter in (each for group in optimizer.param_groups if group["momentum"] for each in group["params"]):
+        optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
+
+
+def _optimizer_state(member: Any, chunks: list[Any], stacked: bool, loading: bool) -> dict[str, Any]:
     fill_adam_state(member.optimizer)
+    member.init_state_fn = member.init_state_fn or _fill_momentum
     for holder in _step_counts(member) if loading and isinstance(member.optimizer, torch.optim.Adam) else ():
         holder["step"] = torch.tensor(1.0)  # Megatron drops a count of 0, and torch then misses it
-    if not loading and not member.optimizer.state and member.init_state_fn:
+    if not loading and not member.optimizer.state:
         member.init_state_fn(member.optimizer, member.config)
     state: dict[str, Any] = member.sharded_state_dict(
-        _model_state(chunks), is_loading=loading, metadata=checkpoint_metadata()
+        _model_state(chunks, stacked), is_loading=loading, metadata=checkpoint_metadata()
     )
     return state
 
@@ -84,17 +102,18 @@ def _naming(error: type[Exception], what: str) -> Iterator[None]:
 
 def save(world: World, folder: Path, chunks: list[Any], optimizers: Mapping[str, Any]) -> dict[str, Any]:
     """Write the tensors, and return each optimizer's counters."""
+    gather_weights(chunks)
     with _naming(TrainingError, f"writing {folder}"):
-        state = _model_state(chunks)
+        state, about = _model_state(chunks), {}
         for name, optimizer in optimizers.items():
+            stacked = _covers_model(world, optimizer, chunks)
             for number, member in enumerate(_active(optimizer)):
-                full = _optimizer_state(member, chunks, loading=False)
-                state[f"{name}.{number}"] = extract_matching_values(full, lambda value: isinstance(value, ShardedBase))[
-                    0
-                ]
+                full = _optimizer_state(member, chunks, stacked, loading=False)
+                state[f"{name}.{number}"], _ = extract_matching_values(full, lambda each: isinstance(each, ShardedBase))
+            about[name] = {**_counters(world, optimizer), "stacked": stacked}
         # torch loses an error on a second writer thread, and the checkpoint would then pass for whole.
         dist_checkpointing.save(state, str(folder), TorchDistSaveShardedStrategy("torch_dist", 1, thread_count=1))
-    return {name: _counters(world, optimizer) for name, optimizer in optimizers.items()}
+    return about
 
 
 def load(
@@ -107,8 +126,10 @@ def load(
         for number, chunk in enumerate(chunks):
             unwrap(chunk).load_state_dict(weights[f"model{number}"], strict=False)
         for name, optimizer in optimizers.items():
-            active = _active(optimizer)
-            wanted = {f"member{n}": _optimizer_state(member, chunks, loading=True) for n, member in enumerate(active)}
+            active, stacked = _active(optimizer), counters[name].get("stacked", True)
+            wanted = {
+                f"member{n}": _optimizer_state(each, chunks, stacked, loading=True) for n, each in enumerate(active)
+            }
             _find_main_weights(wanted, stored)
             loaded = _read(world, wanted, folder, stored)
             for number, member in enumerate(active):

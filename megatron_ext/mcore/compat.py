@@ -102,31 +102,20 @@ def two_stage_interleaving() -> None:
     p2p_communication._batched_p2p_ops = _exchange
 
 
-@_up_to((0, 20))
-def two_stage_shapes() -> None:
-    """Interleaving on two pipeline stages swaps the shapes of sequences of varying length."""
+@_up_to((0, 21))
+def interleaved_shapes() -> None:
+    """Interleaving sequences of varying length can hang in the exchange of shapes, or up to 0.20 swap two of them."""
 
-    @wrap(p2p_communication.P2PCommunicator, "_communicate_shapes")
-    def _(original: Any, self: Any, send_next: Any, send_prev: Any, recv_prev: bool, recv_next: bool) -> Any:
-        if self.prev_rank != self.next_rank:
-            return original(self, send_next, send_prev, recv_prev, recv_next)
-
-        def shape(tensor: Any) -> torch.Tensor:
-            return torch.tensor([0, 0, 0] if tensor is None else tensor.shape, device=torch.cuda.current_device())
-
-        from_prev, from_next = shape(None), shape(None)
-        for request in _exchange(
-            tensor_send_next=None if send_next is None else shape(send_next),
-            tensor_send_prev=None if send_prev is None else shape(send_prev),
-            tensor_recv_prev=from_prev if recv_prev else None,
-            tensor_recv_next=from_next if recv_next else None,
-            group=self.pp_group,
-            prev_pipeline_rank=self.prev_rank,
-            next_pipeline_rank=self.next_rank,
-        ):
-            request.wait()
-        torch.cuda.synchronize()
-        return from_prev.tolist(), from_next.tolist()
+    @wrap(p2p_communication.P2PCommunicator, "_communicate")
+    def _(original: Any, self: Any, **message: Any) -> Any:
+        config = self.config
+        interleaves = config.variable_seq_lengths and config.virtual_pipeline_model_parallel_size
+        if not interleaves or not message.get("wait_on_reqs", True):
+            return original(self, **message)
+        # A neighbour that is still warming up takes no gradient's shape until it has sent its last activation.
+        from_prev, _, _ = original(self, **message | {"tensor_send_prev": None, "recv_next": False})
+        _, from_next, requests = original(self, **message | {"tensor_send_next": None, "recv_prev": False})
+        return from_prev, from_next, requests
 
 
 def fill_adam_state(optimizer: Any) -> None:

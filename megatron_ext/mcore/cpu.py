@@ -152,7 +152,7 @@ def _redirect_cuda() -> None:
 
 
 def _redirect_collectives() -> None:
-    init, all_to_all = dist.init_process_group, dist.all_to_all_single
+    init, all_to_all, gather = dist.init_process_group, dist.all_to_all_single, dist.all_gather
 
     def init_process_group(backend: Any = None, *args: Any, device_id: Any = None, **kwargs: Any) -> None:
         init("gloo", *args, **kwargs)
@@ -171,7 +171,18 @@ def _redirect_collectives() -> None:
         )
         return all_to_all(output, input, *sizes, *args, **kwargs)
 
-    dist.init_process_group, dist.all_to_all_single = init_process_group, all_to_all_single
+    def all_gather(
+        tensor_list: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, async_op: bool = False
+    ) -> Any:
+        """gloo wants parts of one size, and the MoE dispatcher's differ."""
+        if async_op or len({part.shape for part in tensor_list}) == 1:
+            return gather(tensor_list, tensor, group, async_op)
+        tensor_list[dist.get_rank(group)].copy_(tensor)
+        for part, source in zip(tensor_list, dist.get_process_group_ranks(group or dist.group.WORLD), strict=True):
+            dist.broadcast(part, source, group)
+        return None
+
+    dist.init_process_group, dist.all_to_all_single, dist.all_gather = init_process_group, all_to_all_single, all_gather
 
 
 def enable() -> None:

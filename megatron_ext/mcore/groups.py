@@ -14,7 +14,7 @@ from megatron.core import num_microbatches_calculator, parallel_state, tensor_pa
 
 from megatron_ext import installs, parallel
 from megatron_ext.data.permutation import derive
-from megatron_ext.errors import ConfigError
+from megatron_ext.errors import ConfigError, whole
 from megatron_ext.layout import Layout
 from megatron_ext.mcore import backend, compat
 from megatron_ext.mcore import cpu as cpu_mode
@@ -30,12 +30,16 @@ _IDLE_NOTES = (
 )
 
 
-def initialize(layout: Layout, *, cpu: bool | None = None, timeout_minutes: float = 10) -> World:
-    """CUDA and NCCL, unless `cpu` is true or the job was started by `launch --cpu`. Another call starts anew."""
+def initialize(layout: Layout, *, cpu: bool | None = None, timeout_minutes: float = 10, seed: int = 1234) -> World:
+    """CUDA and NCCL, unless `cpu` is true or the job was started by `launch --cpu`. Another call starts anew.
+
+    `seed` seeds torch and Megatron alike on all replicas, for a model that the script builds itself.
+    """
     if not isinstance(layout, Layout):
         raise ConfigError(f"initialize needs a Layout, not {layout!r}.")
     if not 0 < timeout_minutes < math.inf:
         raise ConfigError(f"timeout_minutes must be above 0, not {timeout_minutes}.")
+    whole("seed", seed, 0)
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     data_size = layout.data_parallel_size(size)
     compat.apply()
@@ -71,13 +75,17 @@ def initialize(layout: Layout, *, cpu: bool | None = None, timeout_minutes: floa
         data_group=parallel_state.get_data_parallel_group(),
         timeout_minutes=timeout_minutes,
     )
-    seed_step(world, 1234, 0)
+    _seed(seed, world.pipeline_rank)
     return world
 
 
 def seed_step(world: World, seed: int, step: int) -> None:
     """Seed torch and Megatron's tracker from the step alone, so that a checkpoint needs no random state."""
-    value = derive(seed, step, world.pipeline_rank, world.data_rank, world.context_rank) >> 2
+    _seed(seed, step, world.pipeline_rank, world.data_rank, world.context_rank)
+
+
+def _seed(*parts: int) -> None:
+    value = derive(*parts) >> 2
     torch.default_generator.manual_seed(value)
     tensor_parallel.model_parallel_cuda_manual_seed(value)
 

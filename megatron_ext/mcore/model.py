@@ -10,7 +10,6 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
-from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
 from megatron_ext.data.permutation import derive
@@ -18,6 +17,7 @@ from megatron_ext.errors import ConfigError, one_of, whole
 from megatron_ext.layout import check_multiple
 from megatron_ext.mcore import backend as backends
 from megatron_ext.mcore.chunks import sharded_weights, unwrap
+from megatron_ext.mcore.model_config import make_config
 from megatron_ext.parallel import World
 
 _INIT_ROWS = 1024
@@ -34,11 +34,13 @@ def build_gpt(
     position_embedding_type: str = "learned_absolute",
     rotary_base: int = 10000,
     rotary_percent: float = 1.0,
+    rope_scaling_factor: float | None = None,
     swiglu: bool = False,
     untie_embeddings_and_output_weights: bool = False,
     make_vocab_size_divisible_by: int = 128,
     use_distributed_optimizer: bool = False,
     overlap_grad_reduce: bool = False,
+    overlap_param_gather: bool = False,
     backend: str = "auto",
     seed: int = 1234,
     **transformer_config: Any,
@@ -56,13 +58,22 @@ def build_gpt(
     )
     chosen = backends.choose(backend, fp8=bool(transformer_config.get("fp8")), context_parallel=layout.context > 1)
     sizes = {"num_layers": num_layers, "hidden_size": hidden_size, "num_attention_heads": num_attention_heads}
-    config = _config(
+    config = make_config(
         world, chosen, swiglu, {**{name: whole(name, n) for name, n in sizes.items()}, **transformer_config}
     )
+    if position_embedding_type == "rope" and int(config.kv_channels * rotary_percent) % 2:
+        raise ConfigError(
+            f"rope turns pairs, so rotary_percent of a head's {config.kv_channels} channels must be even."
+        )
+    if rope_scaling_factor is not None and not (position_embedding_type == "rope" and rope_scaling_factor >= 1):
+        raise ConfigError("rope_scaling_factor is 1 or more, and needs the position embedding 'rope'.")
+    if overlap_param_gather and not (use_distributed_optimizer and overlap_grad_reduce):
+        raise ConfigError("overlap_param_gather needs use_distributed_optimizer and overlap_grad_reduce.")
     ddp_config = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True,
         use_distributed_optimizer=use_distributed_optimizer,
         overlap_grad_reduce=overlap_grad_reduce,
+        overlap_param_gather=overlap_param_gather,
     )
     chunks = []
     for stage in range(layout.virtual):
@@ -78,9 +89,11 @@ def build_gpt(
             position_embedding_type=position_embedding_type,
             rotary_base=rotary_base,
             rotary_percent=rotary_percent,
+            rope_scaling=rope_scaling_factor is not None,
+            rope_scaling_factor=rope_scaling_factor,
             vp_stage=vp_stage,
         ).to(world.device)
-        model.unpadded_vocab_size = vocab_size
+        model.unpadded_vocab_size, model.rotary_scaling = vocab_size, rope_scaling_factor or False
         if not {"init_method", "output_layer_init_method", "embedding_init_method"} & transformer_config.keys():
             _initialize(model, whole("seed", seed, 0))
         wrapped = Float16Module(config, model) if config.fp16 or config.bf16 else model
@@ -89,48 +102,6 @@ def build_gpt(
         )
         chunks[-1].broadcast_params()
     return chunks
-
-
-def _config(world: World, backend: str, swiglu: bool, options: dict[str, Any]) -> Any:
-    layout, heads, experts = world.layout, options["num_attention_heads"], options.get("num_moe_experts")
-    uneven = options.get("num_layers_in_first_pipeline_stage") or options.get("num_layers_in_last_pipeline_stage")
-    layout.check_model(None if uneven else options["num_layers"], heads, options.get("num_query_groups"), experts)
-    if not options.get("kv_channels"):
-        check_multiple(options["hidden_size"], "hidden_size", heads, "num_attention_heads")
-    if options.get("fp8") and options.setdefault("fp8_recipe", "tensorwise") == "delayed":
-        raise ConfigError(
-            "the fp8 recipe 'delayed' keeps its state in a pickle, which we do not load. Use 'tensorwise'."
-        )
-    dtype = torch.bfloat16 if options.get("bf16") else torch.float16 if options.get("fp16") else torch.float32
-    defaults: dict[str, Any] = {"params_dtype": dtype, "pipeline_dtype": dtype, "deallocate_pipeline_outputs": True}
-    if swiglu:
-        width = max(64, int(4 * options["hidden_size"] * 2 / 3 / 64) * 64)  # Megatron's rule
-        defaults |= {"gated_linear_unit": True, "activation_func": torch.nn.functional.silu, "ffn_hidden_size": width}
-    if experts:
-        defaults |= {
-            "moe_token_dispatcher_type": "alltoall",
-            "moe_grouped_gemm": backend == "te",
-            "add_bias_linear": False,
-        }
-    if backend == "te":
-        defaults |= {"gradient_accumulation_fusion": False, "bias_dropout_fusion": True}
-    fixed = {
-        "tensor_model_parallel_size": layout.tensor,
-        "pipeline_model_parallel_size": layout.pipeline,
-        "virtual_pipeline_model_parallel_size": layout.virtual if layout.virtual > 1 else None,
-        "context_parallel_size": layout.context,
-        "expert_model_parallel_size": layout.expert,
-        "sequence_parallel": layout.sequence_parallel,
-        "transformer_impl": "local" if backend == "local" else "transformer_engine",
-    }
-    if clash := fixed.keys() & options.keys():
-        raise ConfigError(f"{min(clash)} comes from the Layout or the back end, and cannot be given to build_gpt.")
-    try:
-        config = TransformerConfig(**{**defaults, **options}, **fixed)
-    except (AssertionError, ValueError, TypeError) as error:
-        raise ConfigError(f"Megatron refuses the model's settings: {error}") from None
-    check_multiple(config.ffn_hidden_size, "ffn_hidden_size", layout.tensor, "the tensor-parallel size")
-    return config
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core import parallel_state
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.moe import moe_utils
@@ -60,6 +61,7 @@ class _Step:
     on_microbatch: Callable[[Any, Any], None] | None
     # The loss is divided by this guess at a microbatch's tokens, and the gradients are put right afterwards.
     tokens_each: Any
+    uncounted: torch.Tensor | None = None  # with MoE, until the first loss: whether counting ahead found no tokens
     outputs: list[Any] = field(default_factory=list)
     labels: list[Any] = field(default_factory=list)
 
@@ -116,7 +118,9 @@ class Scheduler:
         """Run one global batch. Gradients start from zero and are left, reduced, in each parameter's `main_grad`."""
         world, layout = self.world, self.world.layout
         count = (
-            calculator.num_microbatches() if num_microbatches is None else whole("num_microbatches", num_microbatches)
+            calculator.num_microbatches(world)
+            if num_microbatches is None
+            else whole("num_microbatches", num_microbatches)
         )
         layout.check_size(count * layout.micro_batch_size * world.data_size, world.data_size, "in this step")
         if not forward_only and not (return_loss and self._wrapped):
@@ -128,24 +132,35 @@ class Scheduler:
         sources, microbatches = self._sources(data_iterator), count * world.data_size * layout.context
         usual = self.seq_length or getattr(unwrap(self.chunks[0]), "max_sequence_length", 1)
         tokens_each: Any = layout.micro_batch_size * usual / layout.context
-        if self.config.num_moe_experts and not forward_only and not self.config.calculate_per_token_loss:
-            tokens_each = self._count_ahead(sources, count, tokens_each * microbatches) / microbatches
         wants_logits = not return_loss or return_output_label or on_microbatch is not None
         forward_step = self.forward_step or partial(gpt_forward_step, logits=wants_logits)
         step = _Step(forward_step, return_loss, return_output_label, on_microbatch, tokens_each)
+        rescales = not forward_only and not self.config.calculate_per_token_loss
+        if rescales and self.config.num_moe_experts:
+            counted = self._count_ahead(sources, count) / microbatches
+            step.tokens_each, step.uncounted = torch.where(counted > 0, counted, tokens_each), counted == 0
         self._tally.clear()
         self._run(step, sources, count, forward_only)
         if self.config.num_moe_experts:
             self._tally_balance(count)
-        if isinstance(tokens_each, torch.Tensor) and world.rank == 0:
-            self._tally.add(_GUESS, tokens_each, 1)
+        if isinstance(step.tokens_each, torch.Tensor) and world.rank == world.size - 1:  # it is on the last stage
+            self._tally.add(_GUESS, step.tokens_each, 1)
         sums = self._tally.reduce()
         (total, tokens), (guess, _) = sums.pop(_LOSS, (0.0, 0.0)), sums.pop(_GUESS, (tokens_each, 1))
-        if not forward_only and not self.config.calculate_per_token_loss and tokens:
-            for chunk in self.chunks if abs(guess * microbatches / tokens - 1) > 1e-12 else ():
-                chunk.scale_gradients(torch.full((), guess * microbatches / tokens, device=world.device))
+        if rescales and tokens:
+            self._rescale(guess * microbatches / tokens)
         metrics = {name: mean(*pair) for name, pair in sums.items()}
         return StepOutput(mean(total, tokens) if return_loss else None, tokens, metrics, step.outputs, step.labels)
+
+    def _rescale(self, factor: float) -> None:
+        if abs(factor - 1) > 1e-3 and (self.config.moe_aux_loss_coeff or self.config.moe_z_loss_coeff):
+            warnings.warn(
+                "the MoE auxiliary losses are off their scale, as the loss counts other tokens than the batches show. "
+                "Give each batch its loss_mask, or set calculate_per_token_loss.",
+                stacklevel=3,
+            )
+        for chunk in self.chunks if abs(factor - 1) > 1e-12 else ():
+            chunk.scale_gradients(torch.full((), factor, device=self.world.device))
 
     def _sources(self, data: Any) -> list[Iterator[Any] | None]:
         """An iterator for each chunk, from one for all, or from Megatron's list of one each."""
@@ -170,7 +185,7 @@ class Scheduler:
             no_data = isinstance(batch, dict) and not batch
             yield batch if self.data_process_func is None or no_data else self.data_process_func(batch)
 
-    def _count_ahead(self, sources: list[Iterator[Any] | None], count: int, fallback: float) -> torch.Tensor:
+    def _count_ahead(self, sources: list[Iterator[Any] | None], count: int) -> torch.Tensor:
         """The unmasked tokens of the step. Rescaling gradients afterwards would rescale the auxiliary losses too."""
         tokens = torch.zeros((), dtype=torch.float64, device=self.world.device)
         if (source := sources[-1]) is not None:
@@ -179,7 +194,16 @@ class Scheduler:
             for batch in batches if self._reports else ():
                 tokens += _size(batch, 0)
         dist.all_reduce(tokens)
-        return torch.where(tokens > 0, tokens, fallback)
+        return tokens
+
+    def _guess_from_first(self, step: _Step, tokens: Any) -> None:
+        """Where the batches do not show their tokens, the replicas' first microbatches stand for the rest."""
+        if step.uncounted is not None:
+            group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+            first = torch.as_tensor(tokens).to(self.world.device, torch.float64) / group.size()
+            dist.all_reduce(first, group=group)
+            step.tokens_each = torch.where(step.uncounted & (first > 0), first, step.tokens_each).reshape(())
+            step.uncounted = None
 
     def _run(self, step: _Step, sources: list[Iterator[Any] | None], count: int, forward_only: bool) -> None:
         feeds = [source and _Feed(source) for source in sources]
@@ -214,13 +238,7 @@ class Scheduler:
             )
 
     def _loss(self, step: _Step, loss_func: Callable[[Any], Any], batch: Any, output: Any) -> tuple[Any, ...]:
-        label = (
-            batch.get("labels")
-            if isinstance(batch, Mapping)
-            else batch[-1]
-            if isinstance(batch, tuple | list)
-            else None
-        )
+        label = _label(batch)
         if step.keep:
             step.outputs.append(output.detach().clone())
             step.labels.append(label)
@@ -231,21 +249,24 @@ class Scheduler:
         loss, *counted, metrics = loss_func(output)
         tokens = counted[0] if counted else self._weight(batch, step.tokens_each)
         total = loss if counted else loss * tokens
+        self._guess_from_first(step, tokens)
+        if not counted and output.requires_grad:  # a mean over no tokens is NaN, and so is 0 times its gradient
+            output.register_hook(lambda gradient: torch.where(tokens > 0, gradient, 0))
         if self._reports:
             (self._tally.add if counted else self._tally.add_mean)(_LOSS, loss, tokens)
             for name, value in metrics.items():
                 is_tensor = isinstance(value, torch.Tensor)
                 if len(value) == 2 if isinstance(value, tuple | list) else is_tensor and value.shape == (2,):
                     self._tally.add(name, *value)  # Megatron's [sum, count]
-                elif counted and is_tensor and value.data_ptr() == loss.data_ptr():
-                    self._tally.add(name, value, tokens)  # the summed loss itself
+                elif counted and is_tensor and value.numel() == 1:  # the summed loss itself, or else a mean
+                    value = value.detach().to(loss.device)
+                    self._tally.add_mean(name, torch.where(value == loss, value.double() / tokens, value), tokens)
                 else:
                     self._tally.add_mean(name, value, tokens)
         if self.config.calculate_per_token_loss:
             return total.clone(), torch.as_tensor(tokens, device=self.world.device).int(), {}
-        return (total / (step.tokens_each * self.world.layout.context)).to(
-            loss.dtype
-        ), {}  # Megatron multiplies it back
+        divisor = step.tokens_each * self.world.layout.context  # Megatron multiplies by the latter
+        return (total / divisor).to(loss.dtype), {}
 
     def _weight(self, batch: Any, unknown: Any) -> torch.Tensor:
         """Of a mean loss. In Megatron's scripts only tensor rank 0 has an iterator, and all must weigh alike."""
@@ -260,6 +281,12 @@ class Scheduler:
                 counts_layers = self.world.tensor_rank == 0 and self.world.context_rank == 0
                 self._tally.add(_BALANCE, entry["values"].sum(), (entry["values"] != 0).sum() * count * counts_layers)
             moe_utils.clear_aux_losses_tracker()
+
+
+def _label(batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return batch.get("labels")
+    return batch[-1] if isinstance(batch, tuple | list) else None
 
 
 def _size(batch: Any, unknown: Any) -> Any:

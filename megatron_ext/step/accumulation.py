@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch.distributed as dist
 
 from megatron_ext.errors import ConfigError, whole
 from megatron_ext.step import nested
-from megatron_ext.step.gradients import Replicas, local_gradients
+from megatron_ext.step.gradients import Replicas, discarding, local_gradients
 from megatron_ext.step.policy import StepPolicy, Update, by_name
 from megatron_ext.step.tally import Tally, mean
 
@@ -58,15 +59,22 @@ def train_step(
         each.zero_grad()
     for number, (microbatch, weight) in enumerate(work, 1):
         with replicas.holding_back(number < len(work)):
-            result = loss_fn(model, microbatch)
-            loss, metrics = result if isinstance(result, tuple) else (result, {})
+            loss, metrics = _loss_and_metrics(loss_fn(model, microbatch))
             for name, value in {**metrics, "loss": loss}.items():
                 tally.add_mean(name, value, weight)
             share = loss * (weight * replicas.size / total)
-            (scaler.scale(share) if scaler else share).backward()
+            with nullcontext() if weight else discarding(share):
+                (scaler.scale(share) if scaler else share).backward()
     updates = _update(replicas, optimizers, policies, scaler if scaler and scaler.is_enabled() else None)
     means = {name: mean(*pair) for name, pair in tally.reduce().items()}
     return TrainStepResult(means["loss"], means, samples, updates)
+
+
+def _loss_and_metrics(result: Any) -> tuple[torch.Tensor, Mapping[str, Any]]:
+    loss, metrics = result if isinstance(result, tuple | list) and len(result) == 2 else (result, {})
+    if not isinstance(loss, torch.Tensor) or not isinstance(metrics, Mapping):
+        raise ConfigError(f"loss_fn returns a loss, or a loss and a dict of metrics; got {result!r:.80}.")
+    return loss, metrics
 
 
 def _share_out(
@@ -77,7 +85,7 @@ def _share_out(
         (nested.cut(batch, slice(start, start + size), rows), min(size, rows - start)) for start in range(0, rows, size)
     ]
     work = [(part, float(count(part) if count else length)) for part, length in parts]
-    work = [each for each in work if each[1]] or work[:1]  # a mean over nothing is NaN, and so is 0 times that
+    work = [each for each in work if each[1]] or work[:1]  # the other ranks wait for one pass at least
     table = torch.zeros(replicas.size, 3, dtype=torch.float64)
     table[dist.get_rank(replicas.group) if replicas.size > 1 else 0] = torch.tensor(
         [rows, sum(weight for _, weight in work), len(work)], dtype=torch.float64

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,33 +47,67 @@ class Replicas:
 
     def norms(self, optimizers: list[torch.optim.Optimizer]) -> list[float]:
         """Each optimizer's gradient norm over the whole model, the same on every rank."""
-        shards = {
-            id(parameter): dist.get_world_size(module.process_group)
+        flat = {
+            id(parameter): (module.process_group,)
             for module in self.fsdp1
-            for flat in module.params
-            for parameter in (flat, *(flat._params or ()))
+            for whole in module.params
+            for parameter in (whole, *(whole._params or ()))
             if module.sharding_strategy != ShardingStrategy.NO_SHARD
         }
-        squares = torch.zeros(len(optimizers), dtype=torch.float64, device=self.device)
+        # For each way of sharding, the groups that hold the other parts, and this rank's squares.
+        squares: dict[tuple[Any, ...], torch.Tensor] = {}
+        zeros = partial(torch.zeros, len(optimizers), dtype=torch.float64, device=self.device)
         for number, optimizer in enumerate(optimizers):
+            holders = {id(each): flat.get(id(each)) or _holders(each) for each in _parameters(optimizer)}
+            squares |= {groups: zeros() for groups in holders.values() if groups not in squares}
             for parameter, values in local_gradients(optimizer):
-                parts = shards.get(id(parameter), 1)
-                if isinstance(grad := parameter.grad, DTensor):
-                    parts = math.prod(
-                        n
-                        for n, at in zip(grad.device_mesh.shape, grad.placements, strict=True)
-                        if not at.is_replicate()
-                    )
                 norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
-                squares[number] += norm.to(squares).square() * (parts / self.size)
-        return [math.inf if math.isnan(each) else each for each in self.total(squares).sqrt().tolist()]
+                squares[holders[id(parameter)]][number] += norm.to(self.device, torch.float64).square()
+        for groups, parts in squares.items():
+            for group in groups:
+                dist.all_reduce(parts, group=group)
+        agreed = self.total(sum(squares.values(), zeros())) / self.size
+        return [math.inf if math.isnan(each) else each for each in agreed.sqrt().tolist()]
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _holders(parameter: torch.Tensor) -> tuple[Any, ...]:
+    places = parameter.placements if isinstance(parameter, DTensor) else ()
+    return tuple(parameter.device_mesh.get_group(n) for n, at in enumerate(places) if not at.is_replicate())  # type: ignore[attr-defined]
+
+
+@contextmanager
+def discarding(loss: torch.Tensor) -> Iterator[None]:
+    """A backward pass that only keeps step with the other ranks. A mean over nothing is NaN, and so is 0 times that."""
+
+    def zeros(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(None if each is None else torch.zeros_like(each) for each in gradients)
+
+    with ExitStack() as stack:
+        waiting, seen = [loss.grad_fn], set()
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in seen:
+                seen.add(node)
+                waiting += [parent for parent, _ in node.next_functions]
+                if not node.next_functions:  # it accumulates a parameter's gradient
+                    stack.enter_context(node.register_prehook(zeros))
+        yield
 
 
 def local_gradients(optimizer: torch.optim.Optimizer) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Each parameter, and a dense view of this rank's values of its gradient."""
-    for parameter in (each for group in optimizer.param_groups for each in group["params"] if each.grad is not None):
+    for parameter in _parameters(optimizer):
+        if parameter.grad is None:
+            continue
         if parameter.grad.is_sparse:
             parameter.grad = parameter.grad.coalesce()  # repeated indices must be summed before they are squared
             yield parameter, parameter.grad._values()
+        elif isinstance(parameter.grad, DTensor) and isinstance(parameter, DTensor):
+            if parameter.grad.placements != parameter.placements:  # partial sums, as under sequence parallelism
+                parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+            yield parameter, parameter.grad.to_local()
         else:
-            yield parameter, parameter.grad.to_local() if isinstance(parameter.grad, DTensor) else parameter.grad
+            yield parameter, parameter.grad

@@ -89,10 +89,12 @@ def _ranges(given: Any) -> list[tuple[int, int]]:
     try:
         if isinstance(given, str):
             given = [[int(end) for end in word.split("-")] for word in given.replace(",", " ").split()]
-        ends = [
-            [each] if isinstance(each, int) else [each[0], each[-1]] if isinstance(each, range) else each
-            for each in given
-        ]
+        ends: list[Any] = []
+        for each in given:
+            if isinstance(each, range):
+                ends += [[each[0], each[-1]]] if each.step == 1 else [[step] for step in each]
+            else:
+                ends.append([each] if isinstance(each, int) else each)
         if all(len(each) <= 2 and 1 <= each[0] <= each[-1] for each in ends):
             return [(int(each[0]), int(each[-1])) for each in ends]
     except (ValueError, TypeError, IndexError):

@@ -11,7 +11,7 @@ from megatron_ext.batch import BatchSchedule
 from megatron_ext.errors import ConfigError, ResumeError
 from megatron_ext.files import digest_of, locked
 from megatron_ext.mcore import checkpoint
-from megatron_ext.mcore.chunks import architecture
+from megatron_ext.mcore.chunks import STRETCHING, architecture
 from megatron_ext.parallel import World
 from megatron_ext.plan import Plan
 from megatron_ext.run.folder import MANIFEST, RunFolder
@@ -40,9 +40,10 @@ class RunState:
         cleanup: ExitStack,
         plan: Plan,
         batch: BatchSchedule,
-        load: RunFolder | None,
-        allow_change: bool,
         settings: dict[str, Any],
+        load: RunFolder | None,
+        weights_only: bool,
+        allow_change: bool,
     ) -> Plan:
         """Take the folder, resume if there is a checkpoint, and return the plan with its batches as they run."""
         world, folder = self.world, self.folder
@@ -60,6 +61,9 @@ class RunState:
         elsewhere = load and not own and (not folder or load.path.resolve() != folder.path.resolve())
         if load and elsewhere and not (found := store.newest_whole(world, load, self.reporter.warn)):
             raise ResumeError(f"there is no checkpoint to load in {load.path}.")
+        if found and weights_only and not own:
+            self._load_weights(*found[:2])
+            found = None
         self.history = History.begin(description, batch)
         if found:
             path, manifest, _ = found
@@ -83,12 +87,22 @@ class RunState:
                 folder.write_history(self.history)
         return plan
 
-    def _load(self, path: Path, manifest: dict[str, Any]) -> None:
+    def _check_model(self, path: Path, manifest: dict[str, Any], free: tuple[str, ...] = ()) -> None:
         for name, value in architecture(self.chunks[0]).items():
-            if manifest["model"].get(name, value) != value:
+            if name not in free and manifest["model"].get(name, value) != value:
                 raise ResumeError(
                     f"{path} holds a model with {name} {manifest['model'][name]}, and this one has {value}."
                 )
+
+    def _load_weights(self, path: Path, manifest: dict[str, Any]) -> None:
+        self._check_model(path, manifest, STRETCHING)
+        checkpoint.load(self.world, path, self.chunks, {}, {})
+        for optimizer in self.optimizers.values():
+            optimizer.reload_model_params()
+        self.reporter.say(f"A new run begins with the weights of {path}")
+
+    def _load(self, path: Path, manifest: dict[str, Any]) -> None:
+        self._check_model(path, manifest)
         if manifest["optimizers"].keys() != self.optimizers.keys():
             raise ResumeError(
                 f"{path} holds the optimizers {list(manifest['optimizers'])}, not {list(self.optimizers)}."

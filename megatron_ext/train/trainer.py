@@ -44,6 +44,7 @@ class Trainer:
     _: KW_ONLY
     directory: StrPath | None = None
     load: StrPath | None = None
+    finetune: bool = False
     lr_schedule: LRSchedule | None = None
     policy: StepPolicy | Mapping[str, StepPolicy] | None = None
     forward_step: Callable[..., Any] | None = None
@@ -67,10 +68,14 @@ class Trainer:
                 whole(name, getattr(self, name))
         if self.directory is None and (self.save_interval or self.keep_checkpoints):
             raise ConfigError("save_interval and keep_checkpoints need a directory (--save).")
+        if self.finetune and self.load is None:
+            raise ConfigError("finetune needs the weights to begin with: give load (--load).")
         if self.exit_duration_in_mins is not None and not self.exit_duration_in_mins > 0:
             raise ConfigError(f"exit_duration_in_mins must be above 0, not {self.exit_duration_in_mins}.")
         self._chunks = chunks.as_list(self.model)
         self._optimizers, given = by_name(self.optimizer, self.policy)
+        chunks.check_wrapped(self._chunks)
+        optimizers.check_usable(self._optimizers, saved=bool(self.directory or self.load))
         self._policies = {name: given.get(name) or StepPolicy() for name in self._optimizers}
         for name, policy in self._policies.items():
             policy.clip_norm = (
@@ -108,6 +113,7 @@ class Trainer:
                 yield result
                 if not last:
                     self._stop_if_asked()
+            chunks.gather_weights(self._chunks)
             signals.state.status = signals.state.status or signals.FINISHED
 
     def request_stop(self) -> None:
@@ -118,6 +124,7 @@ class Trainer:
         """Save a checkpoint now. All ranks call this, from inside the loop over `run()`."""
         self._watch()
         self._state.save(self._rates[0].set(self.consumed_samples), self.keep_checkpoints)
+        faulthandler.cancel_dump_traceback_later()
 
     def _start(self, cleanup: ExitStack) -> None:
         world, plan, state = self.world, self.plan, self._state
@@ -135,7 +142,8 @@ class Trainer:
         }
         settings |= {name: getattr(self, name) for name in _AGREED}
         load = None if self.load is None else RunFolder(self.load)
-        self.plan = plan = state.open(cleanup, plan, batch, load, self.allow_plan_change, settings)
+        self.plan = plan = state.open(cleanup, plan, batch, settings, load, self.finetune, self.allow_plan_change)
+        chunks.check_replicas(world, self._chunks)
         self._rates = [LearningRate(schedule, plan, each) for each in self._optimizers.values()]
         self._first_step = self.step + 1
         rate = self._rates[0].set(self.consumed_samples)

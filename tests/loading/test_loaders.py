@@ -1,4 +1,6 @@
 import multiprocessing
+import subprocess
+import sys
 from functools import partial
 
 import numpy as np
@@ -65,6 +67,19 @@ def test_workers_of_every_start_method(context):
     tokens = torch.cat([batch["tokens"] for batch in Wire.of(data).unpack(buffer, 4, 2)])
     assert tokens.tolist() == data.take([10, 11, 14, 15])[:, :-1].tolist()
     assert not multiprocessing.active_children()
+
+
+def test_a_fork_servers_worker_ends_with_its_killed_trainer(corpus):
+    script = f"""
+import multiprocessing, os, megatron_ext as mx
+from megatron_ext.loading.workers import GlobalBatch, Shares, read_ahead
+shares = Shares(mx.GPTDataset(mx.Corpus({str(corpus)!r}), 8), 1, 0, 1, None)
+next(buffers := read_ahead(shares, [GlobalBatch(0, 1, 1)] * 99, 1, "forkserver", False))
+print(len(multiprocessing.active_children()), flush=True)
+os.kill(os.getpid(), 9)
+"""
+    # The pipe closes only once every process that inherited it is gone.
+    assert subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, timeout=60).stdout == b"1\n"
 
 
 def test_any_rank_and_broadcast_flags():

@@ -11,9 +11,9 @@ from megatron_ext.testing import run_on_ranks
 from tests.mcore.oracle import MODEL, in_one_process, on_layout, relative_error, rows
 
 
-def interleaved(lengths, seq_length, without):
+def interleaved(lengths, seq_length, without, timeout=20):
     samples, layout = rows(lengths), mx.Layout(pipeline=2, virtual=2)
-    results = run_on_ranks(on_layout, 2, layout, samples, {}, seq_length, without, timeout=20)
+    results = run_on_ranks(on_layout, 2, layout, samples, {}, seq_length, without, timeout=timeout if without else 120)
     return relative_error(results, run_on_ranks(in_one_process, 1, samples, {})[0]) < 1e-5
 
 
@@ -82,7 +82,7 @@ JOBS = {
     "helper_without_makefile": lambda without: run_on_ranks(compiles, 1, without)[0],
     "sequence_parallel_torch_norm": lambda without: run_on_ranks(marks_norms, 1, without)[0],
     "two_stage_interleaving": lambda without: interleaved((16,) * 8, 16, without),
-    "two_stage_shapes": lambda without: interleaved((8, 12, 16, 4) * 2, None, without),
+    "interleaved_shapes": lambda without: interleaved((8, 12), None, without, timeout=8),
     "fresh_distributed_adam": reloads,
     "shared_adam_step": reloads,
     "distributed_adam_load": reloads,

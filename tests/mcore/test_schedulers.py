@@ -1,3 +1,4 @@
+import inspect
 from functools import partial
 
 import pytest
@@ -29,6 +30,7 @@ def test_sequence_parallelism(options):
 
 def test_expert_parallelism():
     compare(2, mx.Layout(expert=2), MOE)
+    compare(4, mx.Layout(expert=2, tensor=2, sequence_parallel=True), MOE)
 
 
 def test_recomputation():
@@ -49,9 +51,13 @@ def test_auxiliary_losses_keep_their_scale(ranks, layout):
     assert 1 <= results[0][2]["load_balancing_loss"] < 1.4
 
 
-@pytest.mark.parametrize("layout", [mx.Layout(pipeline=4), mx.Layout(pipeline=2, virtual=2)])
+@pytest.mark.parametrize(
+    "layout", [mx.Layout(pipeline=4), mx.Layout(pipeline=2, virtual=2), mx.Layout(pipeline=4, virtual=2)]
+)
 def test_sequence_lengths_may_vary(layout):
-    compare(layout.pipeline, layout, {}, rows((8, 12, 16, 4)), seq_length=None)
+    compare(
+        layout.pipeline, layout, {"num_layers": layout.pipeline * layout.virtual}, rows((8, 12, 16, 4)), seq_length=None
+    )
 
 
 def packed_rows():
@@ -117,7 +123,7 @@ def test_losses_and_metrics_are_means_over_tokens(ranks, layout, contract):
             total = ((output * 0 + batch["value"]) * batch["loss_mask"]).sum()
             metrics = {"pair": torch.stack([total.detach(), count]), "mean": batch["value"]}
             loss = total if contract != "mean" else total / count
-            return (loss, *([count] if contract != "mean" else []), {**metrics, "own": loss.detach()})
+            return (loss, *([count] if contract != "mean" else []), {**metrics, "own": loss.detach().clone()})
 
         return gpt_forward_step(iter([batch]), model)[0], loss_func
 
@@ -178,6 +184,8 @@ def test_context_slices_are_megatrons():
         if hasattr(utils, "_get_batch_on_this_cp_rank_per_sequence_balancing"):
             group = parallel_state.get_context_parallel_group()
             theirs = utils._get_batch_on_this_cp_rank_per_sequence_balancing(dict(batch), cp_group=group)
+        elif "is_hybrid_cp" in inspect.signature(utils.get_batch_on_this_cp_rank).parameters:
+            theirs = utils.get_batch_on_this_cp_rank(dict(batch), False, parallel_state.get_context_parallel_group())
         else:
             theirs = utils.get_batch_on_this_cp_rank(dict(batch))
         return all(
@@ -230,3 +238,72 @@ def test_a_mean_loss_is_weighed_alike_where_only_tensor_rank_0_has_an_iterator()
         return loss, shards(model, lambda parameter: parameter.main_grad)
 
     assert_equal_to(run_on_ranks(run, 2), run_on_ranks(in_one_process, 1, rows(), {})[0])
+
+
+def test_auxiliary_losses_keep_their_scale_where_batches_do_not_show_their_tokens():
+    options, samples = (
+        {**MOE, "max_position_embeddings": 128},
+        [row | {"loss_mask": torch.ones(1, 16)} for row in rows()],
+    )
+
+    def run():
+        world = mx.initialize(mx.Layout(pipeline=2))
+        model = mx.build_gpt(world, **MODEL | options, moe_aux_loss_coeff=0.8)
+        scheduler = mx.PipelineScheduler(world, model, lambda boxes, model: gpt_forward_step(iter(next(boxes)), model))
+        output = scheduler.forward_backward_step([[sample] for sample in samples], num_microbatches=8)
+        return output.loss, shards(model, lambda parameter: parameter.main_grad)
+
+    expected = run_on_ranks(in_one_process, 1, samples, options | {"moe_aux_loss_coeff": 0.1})[0]
+    assert_equal_to(run_on_ranks(run, 2), expected)
+
+
+def test_a_mean_over_a_fully_masked_microbatch_adds_nothing():
+    samples = rows()
+    samples[3]["loss_mask"].zero_()
+
+    def forward_step(batches, model):
+        output, summed = gpt_forward_step(batches, model)
+        return output, lambda losses: (torch.div(*summed(losses)[:2]), {})
+
+    compare(2, mx.Layout(pipeline=2), {}, samples, forward_step=forward_step)
+
+
+def test_fp16_in_a_loop_of_ones_own_and_a_calculator_for_another_layout():
+    def run(fp16):
+        world = mx.initialize(mx.Layout())
+        model = mx.build_gpt(world, **MODEL, fp16=fp16)
+        optimizer = mx.build_optimizer(model, lr=0.1, **{"loss_scale": 64.0} if fp16 else {})
+        step = partial(mx.NonPipelineScheduler(world, model).forward_backward_step, rows())
+        mx.register_microbatch_calculator(mx.BatchSchedule.constant(8), 2, 1)
+        with pytest.raises(mx.ConfigError, match="does not fit the layout's micro_batch_size 1"):
+            step()
+        step(num_microbatches=8)
+        return float(optimizer.step()[1])
+
+    assert run_on_ranks(run, 1, True) == pytest.approx(run_on_ranks(run, 1, False), rel=0.01)
+
+
+def test_settings_that_would_be_ignored_or_fail_later_are_refused():
+    def run():
+        world = mx.initialize(mx.Layout())
+        for options, cause in (
+            ({"fp4": "e2m1"}, "fp4"),
+            ({"mtp_num_layers": 1}, "mtp_num_layers"),
+            ({"hidden_dropout": 1.5}, "hidden_dropout"),
+            ({"num_moe_experts": 1}, "moe_router_topk"),
+            ({"kv_channels": 7, "position_embedding_type": "rope"}, "must be even"),
+            ({"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 3}, "recompute"),
+            ({"rope_scaling_factor": 8}, "rope"),
+            ({"overlap_param_gather": True}, "use_distributed_optimizer"),
+        ):
+            with pytest.raises(mx.ConfigError, match=cause):
+                mx.build_gpt(world, **MODEL | options)
+        with pytest.raises(mx.ConfigError, match="weight_decay"):
+            mx.build_optimizer(mx.build_gpt(world, **MODEL), lr=1, weight_decay=-1)
+        rope, row = MODEL | {"position_embedding_type": "rope"}, rows()[0]
+        models = [
+            mx.build_gpt(world, **rope | each)[0] for each in ({}, {"qk_l2_norm": True}, {"rope_scaling_factor": 8})
+        ]
+        return {model(row["tokens"], row["position_ids"], None).sum().item() for model in models}
+
+    assert len(run_on_ranks(run, 1)[0]) == 3

@@ -42,3 +42,8 @@ def test_too_many_skips_in_a_row_stop_the_run():
 def test_impossible_policies_are_named(options):
     with pytest.raises(mx.ConfigError, match=next(iter(options))):
         mx.StepPolicy(**options)
+
+
+def test_a_range_with_a_stride_lists_only_its_members():
+    policy = mx.StepPolicy(skip_steps=[range(2, 7, 2), range(8, 10)])
+    assert [step for step in range(1, 12) if policy.decide(1.0).skipped] == [2, 4, 6, 8, 9]

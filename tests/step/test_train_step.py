@@ -158,3 +158,49 @@ def test_a_microbatch_with_nothing_to_count_is_left_out():
         count=torch.sum,
     )
     assert result.updates["optimizer"][:2] == (pytest.approx(2**0.5), None)
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp1", "fsdp2"])
+def test_a_rank_with_nothing_to_count_adds_nothing(kind):
+    def step(ranks):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 1))
+        model, batch = wrap(model, kind if ranks > 1 else "plain", "cpu"), torch.randn(4, 3)
+        weight = float(dist.get_rank() == 0)
+        return mx.train_step(
+            model,
+            batch,
+            lambda model, part: model(part).square().mean() * weight / weight,
+            torch.optim.SGD(model.parameters(), lr=1),
+            micro_batch_size=2,
+            count=lambda part: len(part) * weight,
+        ).updates["optimizer"]
+
+    assert run_on_ranks(step, 2, 2)[1].grad_norm == pytest.approx(run_on_ranks(step, 1, 1)[0].grad_norm)
+
+
+def test_the_norm_spans_tensor_parallel_shards_too():
+    def step():
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor import parallel
+
+        torch.manual_seed(0)
+        model, batch = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4)), torch.randn(8, 4)
+        expected = nn.utils.get_total_norm(torch.autograd.grad(model(batch).square().mean(), list(model.parameters())))
+        mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+        parallel.parallelize_module(
+            model, mesh["tensor"], {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+        )
+        fully_shard(model, mesh=mesh["data"])
+        mine, optimizer = batch.chunk(2)[mesh["data"].get_local_rank()], torch.optim.SGD(model.parameters(), lr=1)
+        result = mx.train_step(
+            model,
+            mine,
+            lambda model, x: model(x).square().mean(),
+            optimizer,
+            micro_batch_size=2,
+            group=mesh["data"].get_group(),
+        )
+        return result.samples, result.updates["optimizer"].grad_norm / expected.item()
+
+    assert run_on_ranks(step, 4) == [(8, pytest.approx(1))] * 4

@@ -7,7 +7,9 @@ import pytest
 import megatron_ext as mx
 from megatron_ext.files import digest_of
 from megatron_ext.run.folder import describe_file, read_manifest
+from megatron_ext.testing import run_on_ranks
 from tests.helpers import TINY, column, files_in, on_gpus, pretrain, random_documents, records, write_corpus
+from tests.mcore.oracle import MODEL
 
 DROPOUT = "--hidden-dropout 0.1 --attention-dropout 0.1"
 TP, PP = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"
@@ -44,7 +46,9 @@ def test_the_log_follows_the_ramp(unbroken):
         (2, DISTRIBUTED),
         (4, f"{TP} {PP} {DISTRIBUTED}"),
         (2, f"--bf16 {DISTRIBUTED}"),
+        (2, f"--bf16 {DISTRIBUTED} --overlap-grad-reduce --overlap-param-gather"),
         (1, "--fp16 --loss-scale 8"),
+        (1, "--bf16 --optimizer sgd"),
     ],
 )
 def test_same_layout_repeats_the_losses_exactly(corpus, tmp_path, ranks, flags):
@@ -90,6 +94,29 @@ def test_load_starts_another_folder(corpus, unbroken, tmp_path):
         pretrain(1, corpus, tmp_path / "other", "--load", tmp_path / "nowhere")
 
 
+@pytest.mark.parametrize("flags", ["", f"--bf16 {DISTRIBUTED}"])
+def test_finetune_takes_only_the_weights_and_then_resumes_its_own_run(corpus, unbroken, flags):
+    for _ in range(2):
+        pretrain(2, corpus, "new", "--finetune --lr 0 --exit-interval 5 --load", unbroken, flags)
+    assert column("new", "consumed_samples") == column(unbroken, "consumed_samples")
+    assert column("new", "valid_loss") == pytest.approx(column(unbroken, "valid_loss"), abs=2e-3 if flags else 1e-5)
+
+
+def test_a_stage_without_experts_saves_and_resumes(corpus):
+    def train(layout, folder, exit_interval):
+        world = mx.initialize(layout)
+        options = {"num_layers": 2, "num_moe_experts": 4, "moe_layer_freq": 2, "use_distributed_optimizer": True}
+        model = mx.build_gpt(world, **MODEL | options)
+        plan = mx.Plan(mx.GPTDataset(mx.Corpus(corpus), 16), mx.BatchSchedule.constant(4), "4 steps")
+        optimizer = mx.build_optimizer(model, lr=0.01)
+        list(mx.Trainer(world, plan, model, optimizer, directory=folder, exit_interval=exit_interval).run())
+
+    run_on_ranks(train, 1, mx.Layout(), "a", None)
+    for _ in range(2):
+        run_on_ranks(train, 4, mx.Layout(pipeline=2, expert=2), "b", 2)
+    assert column("b") == pytest.approx(column("a"), abs=1e-4)
+
+
 def test_the_future_may_change(corpus, unbroken, stopped, tmp_path):
     write_corpus(tmp_path / "code", random_documents(50, seed=5), eod_token=0)
     stage = ("--data-stage", ["40 samples"], "1", corpus, "1", tmp_path / "code")
@@ -106,6 +133,7 @@ def test_the_future_may_change(corpus, unbroken, stopped, tmp_path):
         ("--rampup-batch-size 4 4 48", "batch size at step 4 was 8 and is now 4"),
         ("--split 70,30,0", "split of"),
         ("--num-attention-heads 2", "num_attention_heads 4"),
+        ("--norm-epsilon 0.1", "layernorm_epsilon 1e-05"),
         ("--train-iters 5", "past the plan's last step"),
     ],
 )

@@ -1,4 +1,8 @@
+import dataclasses
 import json
+import re
+import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -134,3 +138,70 @@ def test_one_of_two_optimizers_skips_and_both_resume(corpus):
         run_on_ranks(train, 2, "b", 2)
     assert column("b") == column("a")
     assert [each["skipped"] for each in records("a")[0]["optimizers"].values()] == ["listed", None]
+
+
+@pytest.mark.parametrize("untied", [False, True])
+def test_optimizers_pick_the_same_parameters_on_any_layout(corpus, untied):
+    def train(layout, folder, exit_interval):
+        world = mx.initialize(layout)
+        model = mx.build_gpt(world, **MODEL, untie_embeddings_and_output_weights=untied, swiglu=untied)
+        early = re.compile("embedding" if untied else r"embedding|layers\.0\.").search
+        optimizers = {
+            "early": mx.build_optimizer(model, lr=0.03, parameters=early),
+            "rest": mx.build_optimizer(model, lr=0.1, optimizer="sgd", parameters=lambda name: not early(name)),
+        }
+        options = {"directory": folder, "exit_interval": exit_interval, "num_workers": 0}
+        list(mx.Trainer(world, small_plan(corpus), model, optimizers, **options).run())
+
+    run_on_ranks(train, 1, mx.Layout(), "a", None)
+    for _ in range(2):
+        run_on_ranks(train, 2, mx.Layout(pipeline=2), "b", 2)
+    assert column("b") == pytest.approx(column("a"), abs=1e-4)
+
+
+def small_plan(corpus):
+    return mx.Plan(mx.GPTDataset(mx.Corpus(corpus), 16), mx.BatchSchedule.constant(2), "4 steps")
+
+
+def test_a_model_of_ones_own_begins_alike_on_all_replicas_or_is_refused(corpus):
+    def train():
+        from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+        from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+        from megatron.core.transformer import TransformerConfig
+
+        world = mx.initialize(mx.Layout())
+        config = TransformerConfig(num_layers=1, hidden_size=16, num_attention_heads=2, transformer_impl="local")
+        bare = GPTModel(config, gpt_layer_specs.get_gpt_layer_local_spec(), 128, 16)
+        model = DistributedDataParallel(config, DistributedDataParallelConfig(), bare)
+        trainer = partial(mx.Trainer, world, small_plan(corpus), num_workers=0)
+        optimizer = mx.build_optimizer(model, lr=0.01)
+        for arguments, cause in (
+            ((bare, optimizer), "DistributedDataParallel"),
+            ((model, torch.optim.Adam(model.parameters())), "train_step"),
+            ((model, {"a": optimizer, "b": mx.build_optimizer(model, lr=0.1)}), "share a parameter"),
+        ):
+            with pytest.raises(mx.ConfigError, match=cause):
+                trainer(*arguments)
+        list(trainer(model, optimizer).run())
+        weights = torch.cat([each.detach().flatten() for each in model.parameters()]).tolist()
+        next(model.parameters()).data += world.rank
+        with pytest.raises(mx.ConfigError, match="different weights"):
+            list(trainer(model, optimizer).run())
+        return weights
+
+    first, second = run_on_ranks(train, 2)
+    assert first == second
+
+
+def test_the_time_out_does_not_outlast_a_save(corpus):
+    def train():
+        world = mx.initialize(mx.Layout())
+        model = mx.build_gpt(world, **MODEL)
+        trainer = mx.Trainer(world, small_plan(corpus), model, mx.build_optimizer(model, lr=0.01), directory="run")
+        list(trainer.run())
+        trainer.world = dataclasses.replace(world, timeout_minutes=0.01)
+        trainer.save()
+        time.sleep(1)
+        return trainer.step
+
+    assert run_on_ranks(train, 1) == [4]
