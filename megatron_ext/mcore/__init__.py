@@ -1,5 +1,6 @@
 """The only importer of Megatron, Transformer Engine and Apex. Importing it patches nothing."""
 
+import re
 import sys
 import warnings
 
@@ -20,7 +21,8 @@ except Exception as error:  # a bare transformer-engine raises RuntimeError
     cause = " ".join(installs.problems()) or "Run `megatron-ext doctor`."
     raise ConfigError(f"megatron.core cannot be imported ({type(error).__name__}: {error}). {cause}") from error
 
-VERSION = tuple(int(part) for part in megatron.core.__version__.split(".")[:2])
+RELEASE = tuple(int(part) for part in re.findall(r"\d+", megatron.core.__version__)[:3])
+VERSION = RELEASE[:2]
 LOCATION = megatron.core.__path__[0]
 OLDEST, NEWEST = (0, 16), (0, 21)
 SUPPORTED = "megatron-core 0.16.1 to 0.21"

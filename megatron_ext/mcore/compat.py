@@ -16,13 +16,13 @@ from megatron.core.transformer import torch_norm
 from megatron.core.transformer.moe import moe_utils
 
 from megatron_ext.errors import ConfigError
-from megatron_ext.mcore import NEWEST, OLDEST, SUPPORTED, VERSION
+from megatron_ext.mcore import NEWEST, OLDEST, RELEASE, SUPPORTED, VERSION
 
 
 @dataclass(frozen=True)
 class Workaround:
     patch: Callable[[], None]
-    newest: tuple[int, int]  # the last version that has the fault
+    newest: tuple[int, ...]  # the last version that has the fault
 
     @property
     def name(self) -> str:
@@ -37,12 +37,12 @@ WORKAROUNDS: list[Workaround] = []
 applied: set[str] = set()
 
 
-def _up_to(newest: tuple[int, int]) -> Callable[[Callable[[], None]], None]:
+def _up_to(newest: tuple[int, ...]) -> Callable[[Callable[[], None]], None]:
     return lambda patch: WORKAROUNDS.append(Workaround(patch, newest))
 
 
 def in_force() -> list[Workaround]:
-    return [workaround for workaround in WORKAROUNDS if workaround.newest >= VERSION]
+    return [workaround for workaround in WORKAROUNDS if workaround.newest >= RELEASE[: len(workaround.newest)]]
 
 
 def check_version() -> None:
@@ -96,7 +96,7 @@ def _exchange(
     return dist.batch_isend_irecv(operations) if operations else []
 
 
-@_up_to((0, 20))
+@_up_to((0, 20, 0))
 def two_stage_interleaving() -> None:
     """Interleaving on two pipeline stages swaps activations with gradients."""
     p2p_communication._batched_p2p_ops = _exchange
@@ -104,7 +104,7 @@ def two_stage_interleaving() -> None:
 
 @_up_to((0, 21))
 def interleaved_shapes() -> None:
-    """Interleaving sequences of varying length can hang in the exchange of shapes, or up to 0.20 swap two of them."""
+    """Interleaving sequences of varying length can hang in the exchange of shapes, or up to 0.20.0 swap two of them."""
 
     @wrap(p2p_communication.P2PCommunicator, "_communicate")
     def _(original: Any, self: Any, **message: Any) -> Any:
@@ -171,7 +171,7 @@ def router_without_te() -> None:
     vars(moe_utils).setdefault("te_general_gemm", None)
 
 
-@_up_to((0, 20))
+@_up_to((0, 20, 0))
 def checkpoint_writer_processes() -> None:
     """A plain save spawns a helper, which runs the user's script again, and hangs if a writer process is killed."""
     from megatron.core.dist_checkpointing.strategies import torch as strategies
