@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import tensor_parallel
 from megatron.core.enums import ModelType
+from megatron.core.utils import get_attr_wrapped_model
 from megatron.training import pretrain
 from megatron.training.argument_utils import (
     gpt_config_from_args,
@@ -26,7 +27,7 @@ pretrain = mx.adapt(pretrain)
 
 
 def forward_step(data_iterator: Any, model: Any) -> tuple[Any, Any]:
-    if not (parallel_state.is_pipeline_first_stage() or parallel_state.is_pipeline_last_stage()):
+    if not any(get_attr_wrapped_model(model, end) for end in ("pre_process", "post_process")):
         return model(None, None, None), None
     data = None if data_iterator is None else next(data_iterator)
     batch = tensor_parallel.broadcast_data(["tokens", "labels", "position_ids"], data, torch.int64)

@@ -20,6 +20,7 @@ class _State:
 
     reason: str | None = None
     status: int | None = None  # how the latest run ended: FINISHED, or STOPPED if it should be started again
+    resumable: bool = True  # after a stop: starting again would go on, and not begin anew
 
 
 state = _State()

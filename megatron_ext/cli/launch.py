@@ -2,13 +2,15 @@
 
 import argparse
 import os
+import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from megatron_ext.cli import parser_for, slurm_flags
-from megatron_ext.errors import ConfigError, whole
-from megatron_ext.launch.nodes import find_nodes, gpu_count
+from megatron_ext.errors import ConfigError, CorpusError, whole
+from megatron_ext.launch.nodes import checked_port, find_nodes, gpu_count
 from megatron_ext.launch.supervisor import Supervisor
 from megatron_ext.launch.torchrun import Job
 
@@ -27,31 +29,37 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--log-dir", help="for the ranks' logs (default: runs/logs/DATE)")
     add("--dry-run", action="store_true", help="print the command or batch script, and run nothing")
     slurm_flags.configure(parser, gpus=True)
-    add("script", metavar="SCRIPT|pretrain")
-    add("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
+    add("target", nargs=argparse.PARSER, metavar="SCRIPT|pretrain")  # REMAINDER would drop a "--" after the script
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.script == "pretrain":
-        recipe = parser_for("pretrain").parse_args(args.arguments)
-    elif not args.container_image and not os.path.isfile(args.script):
+    args.script, *args.arguments = args.target[args.target[0] == "--" :]
+    recipe = parser_for("pretrain").parse_args(args.arguments) if args.script == "pretrain" else None
+    if not recipe and not args.container_image and not os.path.isfile(args.script):
         raise ConfigError(f"there is no script {args.script}. Give a Python file, or the word pretrain.")
     if (args.stock and args.script == "pretrain") or (args.instant_data and not args.stock):
         raise ConfigError("--stock is for a Megatron script, and --instant-data goes with --stock.")
     whole("--max-restarts", args.max_restarts, 0)
     if slurm_flags.wanted(args):
-        return _submit(args)
+        return _submit(args, recipe)
     nodes = find_nodes(args.nnodes, args.node_rank, args.master_addr, args.master_port, os.environ)
+    if nodes.count == 1 and (args.master_addr or args.master_port):
+        print("megatron-ext: the job has one node, which needs no --master-addr or --master-port.", file=sys.stderr)
     order = ("instant" if args.instant_data else "megatron") if args.stock else None
     job = Job(args.script, args.arguments, _nproc(args), args.cpu, nodes, args.max_restarts, order)
     if args.dry_run:
         print(job.command())
         return 0
-    if args.script == "pretrain":  # these mistakes can be named before any rank has imported torch
-        from megatron_ext.cli import pretrain
-
-        pretrain.check(recipe, nodes.count * job.nproc)
+    if recipe and nodes.count == 1:  # on several nodes the ranks check, so that a refusal reaches them all
+        _check_recipe(recipe, job.nproc)
     return Supervisor(job, _log_folder(args.log_dir)).run()
+
+
+def _check_recipe(recipe: argparse.Namespace, ranks: int) -> None:
+    """These mistakes can be named before any rank has started."""
+    from megatron_ext.cli import pretrain
+
+    pretrain.check(recipe, ranks)
 
 
 def _nproc(args: argparse.Namespace) -> int:
@@ -75,13 +83,17 @@ def _log_folder(given: str | None) -> Path:
     return folder
 
 
-def _submit(args: argparse.Namespace) -> int:
+def _submit(args: argparse.Namespace, recipe: argparse.Namespace | None) -> int:
     from megatron_ext.launch import slurm
 
     if args.node_rank is not None:
         raise ConfigError("Slurm numbers the nodes, so --node-rank cannot go with --slurm.")
     if not args.cpu and not (args.gpus_per_node or args.sbatch or args.nproc):
         raise ConfigError("a Slurm job needs --gpus-per-node, or --cpu.")
+    if args.master_port is not None:
+        checked_port(args.master_port)
+    gpus = (args.gpus_per_node or "").rpartition(":")[2]
+    nproc = _nproc(args) if args.nproc is not None or args.cpu else int(gpus) if gpus.isdigit() else None
     words = ["launch"]
     for name in ("cpu", "stock", "instant_data", "nproc", "master_addr", "master_port", "max_restarts"):
         if value := getattr(args, name):
@@ -94,6 +106,9 @@ def _submit(args: argparse.Namespace) -> int:
     )
     if args.dry_run:
         print(script, end="")
-    else:
-        print(f"Submitted batch job {slurm.submit(script, allocation)}; its script and logs are in {logs}")
+        return 0
+    if recipe and nproc and not args.container_image:
+        with suppress(CorpusError):  # the data may be on the compute nodes only, or still in the making
+            _check_recipe(recipe, nodes * nproc)
+    print(f"Submitted batch job {slurm.submit(script, allocation)}; its script and logs are in {logs}")
     return 0

@@ -6,6 +6,7 @@ import runpy
 import signal
 import sys
 import traceback
+from typing import NoReturn
 
 from megatron_ext import signals
 from megatron_ext.cli import parser_for, status_of
@@ -57,6 +58,18 @@ def main() -> None:
     faulthandler.register(signal.SIGUSR2, 2)
     line = channel.Channel(os.environ.pop(channel.VARIABLE))
     faulthandler.enable(2)
+    real_exit = os._exit
+
+    def finish() -> None:
+        line.report(status=signals.state.status, resumable=signals.state.resumable)
+
+    def exit_now(status: int) -> NoReturn:
+        """Some scripts end this way, to skip the teardown of their process groups."""
+        if status == 0:
+            finish()
+        real_exit(status)
+
+    os._exit = exit_now
     try:
         _run(mode, script, arguments)
     except BaseException as error:
@@ -65,11 +78,13 @@ def main() -> None:
             details = _traceback(error)
             brief = f"{type(error).__name__}: {error}" if isinstance(error, Error | SystemExit) else details
             sys.stdout.flush()
-            line.report(status=status_of(error), error=brief, details=details, final=isinstance(error, Error))
+            bad_flags = isinstance(error, SystemExit) and "argparse" in traceback.extract_tb(error.__traceback__)[-1][0]
+            status = signals.REFUSED if bad_flags else status_of(error)
+            line.report(status=status, error=brief, details=details, final=bad_flags or isinstance(error, Error))
             os._exit(signals.FAILED)  # tearing down process groups could block on ranks that still wait for this one
         if isinstance(error, SystemExit) and error.code:
             signals.state.status = signals.STOPPED
-    line.report(status=signals.state.status)
+    finish()
 
 
 if __name__ == "__main__":

@@ -21,6 +21,15 @@ class Nodes:
     master_addr: str = "127.0.0.1"
     master_port: int = 29500
 
+    @property
+    def store_port(self) -> int:
+        """For the ranks, where torchrun keeps the master port to itself."""
+        return self.master_port + 1
+
+    @property
+    def peers_port(self) -> int:
+        return self.master_port + 2
+
 
 def _number(environment: Mapping[str, str], *names: str) -> int | None:
     name = next((name for name in names if environment.get(name)), None)
@@ -63,12 +72,16 @@ def find_nodes(
         raise ConfigError(f"a job of {count} nodes needs --master-addr, the address of node 0.")
     if port is None:
         port = _number(environment, "PET_MASTER_PORT", "MASTER_PORT")
-    if port is None:  # an even port below the ephemeral range for each job, as jobs may share a node
+    if port is None:  # three ports below the ephemeral range for each job, as jobs may share a node
         job = _number(environment, "SLURM_JOB_ID")
-        port = Nodes.master_port if job is None else 20000 + 2 * (job % 4500)
-    if not 0 < port < 65535:
-        raise ConfigError(f"--master-port must be from 1 to 65534, not {port}.")
-    return Nodes(count, rank, addr or _first_slurm_node(environment), port)
+        port = Nodes.master_port if job is None else 20000 + 3 * (job % 3000)
+    return Nodes(count, rank, addr or _first_slurm_node(environment), checked_port(port))
+
+
+def checked_port(port: int) -> int:
+    if not 0 < port <= 65533:
+        raise ConfigError(f"--master-port must be from 1 to 65533, not {port}.")
+    return port
 
 
 def _first_slurm_node(environment: Mapping[str, str]) -> str:

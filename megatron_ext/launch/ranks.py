@@ -13,6 +13,7 @@ from typing import Any
 
 from megatron_ext.signals import FAILED
 
+_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited|Failed to recv")
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
 _DYING_OF_A_TIMEOUT = re.compile(rb"Timeout \(\d+:\d\d:|collective operation timeout")  # faulthandler; NCCL's watchdog
 
@@ -60,17 +61,30 @@ class Rank:
         if not data:
             self.send(signal.SIGKILL, group=True)  # whatever it started
             self.alive = False
-            self.report = self.report or {"time": time.time(), "status": FAILED, "silent": True, "error": _SILENT}
+            self.report = self.report or {"time": time.time(), "status": FAILED, "error": _SILENT}
         return self.alive
 
     @property
+    def _error(self) -> str:
+        return str(self.report.get("error", "")) if self.report else ""
+
+    @property
     def failed(self) -> bool:
-        return self.report is not None and "error" in self.report
+        return bool(self._error)
+
+    @property
+    def silent(self) -> bool:
+        return self._error == _SILENT
+
+    @property
+    def lost_peer(self) -> bool:
+        """Its error is the effect of another rank's."""
+        return bool(_LOST_PEER.search(self._error))
 
     @property
     def timed_out(self) -> bool:
         """It failed by waiting, so the cause may be a rank that still hangs."""
-        return self._ran_out_of_time or bool(self.report and _TIMED_OUT.search(self.report.get("error", "")))
+        return self._ran_out_of_time or bool(_TIMED_OUT.search(self._error))
 
     def send(self, number: int, group: bool = False) -> None:
         if self.alive:

@@ -13,11 +13,13 @@ from pathlib import Path
 from megatron_ext.errors import ConfigError, whole
 from megatron_ext.signals import FINISHED, REFUSED, STOPPED
 
+UNSAVED = ".unsaved"  # `launch` leaves this among its logs if it ended without a checkpoint
 _TRAINING = """\
 logs={logs}
 # The warning reaches `launch` on each node, which has the ranks save and then exits with {stopped}.
 # This shell gets SIGTERM when the job is cancelled or pre-empted, and then Slurm alone decides on a requeue.
 trap 'terminated=1' TERM
+rm -f "$logs/$SLURM_JOB_ID/{unsaved}"
 
 {srun} --kill-on-bad-exit=0 --wait=120 \\
     {launch} --log-dir "$logs/$SLURM_JOB_ID" \\
@@ -32,14 +34,16 @@ fi
 
 case $status in
     {finished} | {refused}) exit $status ;;  # finished, or refused for a reason that a retry would meet again
-    {stopped} | 138) rm -f "$logs/$SLURM_JOB_ID.failures" ;;  # stopped; 138 is a warning that came during start-up
-    *)
-        echo "status $status" >> "$logs/$SLURM_JOB_ID.failures"
-        if [ "$(wc -l < "$logs/$SLURM_JOB_ID.failures")" -gt {max_requeues} ]; then
-            echo "Failed with status $status, and {max_requeues} requeues are used up." >&2
-            exit $status
-        fi ;;
 esac
+if [ $status = {stopped} ] && [ ! -e "$logs/$SLURM_JOB_ID/{unsaved}" ]; then
+    rm -f "$logs/$SLURM_JOB_ID.failures"
+else  # a stop without a checkpoint counts as a failure, or the job could begin anew for ever
+    echo "status $status" >> "$logs/$SLURM_JOB_ID.failures"
+    if [ "$(wc -l < "$logs/$SLURM_JOB_ID.failures")" -gt {max_requeues} ]; then
+        echo "Ended with status $status and no checkpoint, and {max_requeues} requeues are used up." >&2
+        exit $status
+    fi
+fi
 echo "Ended with status $status; queueing the job again."
 scontrol requeue "$SLURM_JOB_ID"
 exit $status
@@ -111,6 +115,7 @@ def training_script(
         finished=FINISHED,
         refused=REFUSED,
         stopped=STOPPED,
+        unsaved=UNSAVED,
     )
     return allocation.header(fixed, {"requeue": None}) + cpus + body
 

@@ -1,7 +1,6 @@
 """Running torchrun on this node: logs, stop signals, the first real error, and an exit status that means something."""
 
 import os
-import re
 import selectors
 import signal
 import socket
@@ -9,16 +8,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from megatron_ext import signals
-from megatron_ext.launch import channel
+from megatron_ext.launch import channel, slurm
+from megatron_ext.launch.peers import Ending, Peers
 from megatron_ext.launch.ranks import Rank
 from megatron_ext.launch.torchrun import Job
 
 _GRACE_SECONDS = 3  # after a failure, for the other ranks to report or print their stacks
-_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited|Failed to recv")
 
 
 def _say(message: str) -> None:
@@ -37,10 +36,12 @@ class Supervisor:
         self._torchrun_log = logs / f"torchrun-node-{job.nodes.rank}.log"
         self._selector = selectors.DefaultSelector()
         self._ranks: list[Rank] = []  # of the current attempt
+        self._peers = Peers(job.nodes, job.nproc if job.max_restarts else None)
         self._signals: list[int] = []
         self._told: set[int] = set()
         self._failed_at: float | None = None
-        self._shown = self._asked_for_stacks = False
+        self._heard_at: float | None = None
+        self._asked_for_stacks = False
 
     def run(self) -> int:
         command = self.job.command()
@@ -64,6 +65,7 @@ class Supervisor:
                 preexec_fn=_prepare_torchrun,
             )
             try:
+                self._peers.start()
                 while torchrun.poll() is None and self._attend():
                     self._read(server, 0.05)
             finally:
@@ -90,9 +92,8 @@ class Supervisor:
             connection.close()
             return
         if any(other.number == rank.number for other in self._ranks) or (self._failed_at and self._all_gone()):
-            self._show_failure()
-            _say("restarting the job")
-            self._ranks, self._failed_at, self._shown, self._asked_for_stacks = [], None, False, False
+            _say("\n".join(filter(None, [self._failure_text(), "restarting the job"])))
+            self._ranks, self._failed_at, self._asked_for_stacks = [], None, False
         self._ranks.append(rank)
         self._selector.register(connection, selectors.EVENT_READ, rank)
         for pipe in rank.pipes:
@@ -111,6 +112,10 @@ class Supervisor:
             for rank in (rank for rank in self._ranks if rank.pid not in self._told):
                 self._told.add(rank.pid)
                 rank.send(signal.SIGTERM)
+        if self._peers.ending:
+            self._heard_at = self._heard_at or time.monotonic()
+            if time.monotonic() - self._heard_at > _GRACE_SECONDS:  # the ranks here may have their own to say
+                return False
         if (first := self._first_failure()) is None or first.report is None:
             return True
         self._failed_at = self._failed_at or time.monotonic()
@@ -134,33 +139,48 @@ class Supervisor:
         """The earliest cause. Lost connections are effects, and so are the deaths that follow a real error."""
 
         def order(rank: Rank) -> tuple[int, float]:
-            report = rank.report or {}
-            return (2 if _LOST_PEER.search(report["error"]) else 1 if report.get("silent") else 0), report["time"]
+            return 2 if rank.lost_peer else int(rank.silent), (rank.report or {})["time"]
 
         return min((rank for rank in self._ranks if rank.failed), key=order, default=None)
 
-    def _show_failure(self) -> None:
+    def _failure_text(self) -> str | None:
+        if not (first := self._first_failure()) or not first.report:
+            return None
+        elsewhere = self.job.nodes.count > 1 and first.lost_peer
+        hint = "\nThat is a lost connection: look for the cause on another node." if elsewhere else ""
+        return f"rank {first.number} failed first (log: {first.log_path}):\n{first.report['error']}{hint}"
+
+    def _early_ending(self, code: int) -> Ending | None:
+        """Why this node's ranks did not all end by themselves, if that is so."""
         first = self._first_failure()
-        if first and first.report and not self._shown:
-            self._shown = True
-            elsewhere = self.job.nodes.count > 1 and _LOST_PEER.search(first.report["error"])
-            hint = "\nThat is a lost connection: look for the cause on another node." if elsewhere else ""
-            _say(f"rank {first.number} failed first (log: {first.log_path}):\n{first.report['error']}{hint}")
+        report = (first.report if first else None) or {}
+        if self._signals and (not self._ranks or (first and (first.lost_peer or first.silent))):
+            return Ending(signals.STOPPED, "stopped; the ranks ended without reporting a checkpoint")
+        if first and first.lost_peer:
+            self._peers.wait(2 * _GRACE_SECONDS)
+        if text := self._failure_text():
+            return Ending(signals.REFUSED if report["status"] == signals.REFUSED else signals.FAILED, text)
+        if not code:
+            return None
+        lines = self._torchrun_log.read_text(errors="replace").splitlines()[-15:]
+        return Ending(
+            signals.FAILED, "\n".join([f"torchrun ended with status {code} (log: {self._torchrun_log}):", *lines])
+        )
 
     def _status(self, code: int) -> int:
-        first = self._first_failure()
-        statuses = {rank.report["status"] for rank in self._ranks if rank.report and not rank.failed}
-        report = (first.report if first else None) or {}
-        by_signal = not first or report.get("silent") or _LOST_PEER.search(report["error"])
-        if self._signals and by_signal and (first or not self._ranks):
-            _say("stopped; the ranks ended without reporting a checkpoint")
-            return signals.STOPPED
-        if first:
-            self._show_failure()
-            return signals.REFUSED if report["status"] == signals.REFUSED else signals.FAILED
-        if code:
-            ending = self._torchrun_log.read_text(errors="replace").splitlines()[-15:]
-            _say("\n".join([f"torchrun ended with status {code} (log: {self._torchrun_log}):", *ending]))
-            return signals.FAILED
+        reports = [rank.report for rank in self._ranks if rank.report]
+        ending = self._early_ending(code)
+        has_cause = any(rank.failed and not rank.silent and not rank.lost_peer for rank in self._ranks)
+        if ending and self._peers.ending and not has_cause:
+            ending = self._peers.ending
+        elif ending and self.job.nodes.count > 1:
+            self._peers.announce(ending._replace(reason=f"node {self.job.nodes.rank}: {ending.reason}"))
+        if ending or not all(report.get("resumable") for report in reports):
+            with suppress(OSError):
+                (self.logs / slurm.UNSAVED).touch()
+        if ending:
+            _say(ending.reason)
+            return ending.status
+        statuses = {report["status"] for report in reports}
         stopped = signals.STOPPED in statuses or (bool(self._signals) and signals.FINISHED not in statuses)
         return signals.STOPPED if stopped else signals.FINISHED

@@ -62,7 +62,7 @@ class Job:
             options += ["--rdzv-backend=c10d", f"--rdzv-endpoint={nodes.master_addr}:{nodes.master_port}"]
             options += [f"--rdzv-id=job-{nodes.master_port}", f"--rdzv-conf=is_host={int(nodes.rank == 0)}"]
             options += [f"--local-addr={address}"] if address else []
-            environment[NODE_VARIABLE] = f"{nodes.rank} {nodes.master_addr} {nodes.master_port + 1}"
+            environment[NODE_VARIABLE] = f"{nodes.rank} {nodes.master_addr} {nodes.store_port}"
         words = [word.replace("$", "$$") for word in (self.script, *self.arguments)]  # torchrun expands $ templates
         start = ["--module", "--", "megatron_ext.cli.rank", f"stock-{self.stock}" if self.stock else "script"]
         return Command(environment, [sys.executable, "-m", "torch.distributed.run", *options, *start, *words])

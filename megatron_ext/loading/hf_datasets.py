@@ -37,6 +37,8 @@ def from_files(files: Mapping[str, Sequence[str]], file_type: str | None, worker
     for role, paths in files.items():
         if missing := [path for path in paths if not os.path.isfile(path)]:
             raise CorpusError(f"there is no {role} file {missing[0]}.")
+        if not any(map(os.path.getsize, paths)):
+            raise CorpusError(f"the {role} file {paths[0]} is empty.")
         kind = file_type or os.path.splitext(paths[0])[1][1:]
         if kind not in FILE_TYPES:
             raise ConfigError(f"the file type must be one of {', '.join(FILE_TYPES)}, not {kind!r}.")

@@ -1,12 +1,14 @@
 """`DataModule`: Lightning's data side, with a resume in the middle of an epoch and on other hardware."""
 
 import argparse
+import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import torch
 from torch.utils.data import DataLoader, default_collate
 
 from megatron_ext.batch import BatchSchedule
@@ -18,8 +20,12 @@ from megatron_ext.loading.lightning_samplers import Batches, EvaluationBatches, 
 from megatron_ext.loading.samplers import MegatronSampler
 from megatron_ext.loading.workers import unchanged
 
+# Lightning has two import names, whose classes do not mix.
+_OLD_NAME = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules
 try:
-    from lightning.pytorch import LightningDataModule
+    LightningDataModule = importlib.import_module(
+        "pytorch_lightning" if _OLD_NAME else "lightning.pytorch"
+    ).LightningDataModule
 except ImportError:  # making a DataModule is the error, not looking at the package's names
     LightningDataModule = object
 
@@ -38,8 +44,27 @@ _FLAGS: dict[str, dict[str, Any]] = {
 Files = StrPath | Sequence[StrPath] | None
 
 
+class _Origin(NamedTuple):
+    """Where a fit began."""
+
+    consumed_samples: int
+    batches: int
+    global_batch_size: int  # a callback may change the accumulation later
+
+
+@dataclass
+class _ExactMean:
+    """Lightning averages the ranks' sample counts as integers, which inflates a logged mean if their shares differ."""
+
+    reduce: Callable[..., Any]
+
+    def __call__(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        counts = reduce_op in ("mean", "avg") and getattr(tensor, "dtype", None) == torch.int64
+        return self.reduce(tensor.float() if counts else tensor, group=group, reduce_op=reduce_op)
+
+
 @dataclass(eq=False, repr=False)
-class DataModule(LightningDataModule):  # type: ignore[misc]
+class DataModule(LightningDataModule):  # type: ignore[misc,valid-type]
     """From ready datasets, a dataset's name, or files. Any split may be missing. docs/lightning.md has the options."""
 
     train: Any = None
@@ -72,6 +97,8 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         for role in _ROLES:
             whole(f"{role}_batch_size", getattr(self, f"{role}_batch_size"))
         self.datasets = {role: data for role in _ROLES if (data := getattr(self, role)) is not None}
+        if paths := [role for role, data in self.datasets.items() if isinstance(data, str | os.PathLike)]:
+            raise ConfigError(f"{paths[0]} takes a dataset. Give a path as {paths[0]}_file, or a name as dataset_name.")
         given = {role: files for role in _ROLES if (files := getattr(self, f"{role}_file"))}
         lists: dict[str, Any] = {
             k: [each] if isinstance(each, str | os.PathLike) else each for k, each in given.items()
@@ -83,7 +110,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         if ((renamed or self.dataset_config_name) and not self.dataset_name) or (self.file_type and not self._files):
             raise ConfigError("split names and dataset_config_name go with dataset_name, and file_type with files.")
         self._restored: dict[str, Any] | None = None
-        self._origin: tuple[int, int] | None = None  # samples consumed and batches run when this fit began
+        self._origin: _Origin | None = None
 
     @classmethod
     def add_arguments(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -94,7 +121,9 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
 
     @classmethod
     def from_arguments(cls, args: argparse.Namespace, **options: Any) -> Self:
-        return cls(**{**{name: getattr(args, name) for name in _FLAGS}, **options})
+        """A `--seed` of the script's own is taken too."""
+        seed = {} if getattr(args, "seed", None) is None else {"seed": args.seed}
+        return cls(**{name: getattr(args, name) for name in _FLAGS} | seed | options)
 
     def _load(self) -> dict[str, Any]:
         if self.dataset_name:
@@ -109,6 +138,8 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
 
     def setup(self, stage: str | None = None) -> None:
         self.datasets = self.datasets or self._load()
+        if self.trainer and self.trainer.world_size > 1 and not isinstance(self.trainer.strategy.reduce, _ExactMean):
+            self.trainer.strategy.reduce = _ExactMean(self.trainer.strategy.reduce)
 
     def teardown(self, stage: str | None = None) -> None:
         if stage == "fit" and self._origin:
@@ -129,6 +160,8 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
 
     @property
     def _global_batch_size(self) -> int:
+        if self._origin:
+            return self._origin.global_batch_size
         return self._round * int(self.trainer.accumulate_grad_batches if self.trainer else 1)
 
     @property
@@ -136,8 +169,8 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         """Counted from the trainer's progress, never from a sampler, which reads ahead."""
         if self._origin is None:
             return int(self._restored["consumed_samples"]) if self._restored else 0
-        samples = (self.trainer.fit_loop.epoch_loop.batch_progress.total.processed - self._origin[1]) * self._round
-        return int(self._origin[0] + samples)
+        batches = self.trainer.fit_loop.epoch_loop.batch_progress.total.processed - self._origin.batches
+        return int(self._origin.consumed_samples + batches * self._round)
 
     def _order(self) -> dict[str, Any]:
         return {"samples": len(self.datasets.get("train", ())), "sampler": self.sampler, "seed": self.seed}
@@ -152,7 +185,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
     def _begin(self) -> None:
         trainer, saved = self.trainer, self._restored
         progress = trainer.fit_loop.epoch_loop.batch_progress
-        if saved:
+        if saved and (trainer.global_step or progress.total.processed):  # else it is left from another trainer
             if saved["version"] != 1 or saved["order"] != self._order():
                 raise ResumeError(f"the checkpoint's training data was {saved['order']}, and is now {self._order()}.")
             if saved["global_batch_size"] != self._global_batch_size:
@@ -160,7 +193,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
                     f"the checkpoint's global batch size was {saved['global_batch_size']}, and is now "
                     f"{self._global_batch_size}. Restore it with train_batch_size or accumulate_grad_batches."
                 )
-            consumed = saved["consumed_samples"]
+            consumed = saved["consumed_samples"] - saved["consumed_samples"] % self._round
             if saved["round"] != self._round:  # Lightning counts its place in the epoch in batches of the old size
                 done = progress.current.processed * saved["round"] // self._round
                 behind = progress.current.processed - progress.current.completed
@@ -169,7 +202,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         else:
             consumed = getattr(trainer.lightning_module, "consumed_samples", None) if trainer.global_step else 0
             consumed = trainer.global_step * self._global_batch_size if consumed is None else int(consumed)
-        self._origin = (consumed, progress.total.processed)
+        self._origin = _Origin(consumed, progress.total.processed, self._global_batch_size)
 
     def _loader(self, dataset: Any, sampler: Any, mark_padding: bool = False) -> DataLoader[Any]:
         collate = self.collate_fn or getattr(dataset, "collate_fn", None) or default_collate
@@ -187,7 +220,12 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
     def train_dataloader(self) -> DataLoader[Any]:
         if "train" not in self.datasets:
             raise ConfigError("the DataModule has no training split.")
-        epochs = Epochs(len(self.datasets["train"]), BatchSchedule.constant(self._global_batch_size), "drop")
+        self._consumed_now()  # Lightning would hide a refusal that came from inside the sampler
+        if (samples := len(self.datasets["train"])) < self._global_batch_size:
+            raise ConfigError(
+                f"the training split has {samples} samples, and a global batch {self._global_batch_size}."
+            )
+        epochs = Epochs(samples, BatchSchedule.constant(self._global_batch_size), "drop")
         seed = self.seed if self.sampler == "random" else None
         sampler = MegatronSampler(
             epochs, self.train_batch_size, *self._place(), repeat=True, seed=seed, whole_share=False, record=False

@@ -20,6 +20,9 @@ class Batches(Dataset[Any]):
     collate: Callable[[list[Any]], Any]
     mark_padding: bool = False
 
+    def __len__(self) -> int:
+        return len(self.dataset)
+
     def __getitem__(self, indices: list[int]) -> Any:
         read = PaddedDataset(self.dataset).__getitems__(indices)
         return MarkPadding(self.collate)(read) if self.mark_padding else self.collate(read[0])
@@ -36,8 +39,11 @@ class TrainingBatches(DistributedSampler[Any]):
         return self.length
 
     def __iter__(self) -> Iterator[list[int]]:
-        self.sampler.seek(self.consumed())
-        return itertools.islice(itertools.chain.from_iterable(itertools.repeat(self.sampler)), self.length)
+        sampler, consumed = self.sampler, self.consumed()
+        begun = consumed % sampler.epochs.batch.final_size  # Lightning may stop in the middle of an accumulation
+        sampler.seek(consumed - begun)
+        done = begun // (sampler.micro_batch_size * sampler.ranks)
+        return itertools.islice(itertools.chain.from_iterable(itertools.repeat(sampler)), done, done + self.length)
 
 
 class EvaluationBatches(DistributedSampler[Any]):

@@ -25,7 +25,7 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from megatron_ext.errors import ResumeError, TrainingError
 from megatron_ext.mcore.chunks import checkpoint_metadata, gather_weights, sharded_weights, unwrap
-from megatron_ext.mcore.compat import fill_adam_state
+from megatron_ext.mcore.compat import fill_adam_state, is_torch_adam
 from megatron_ext.mcore.optimizer import members
 from megatron_ext.parallel import World
 
@@ -60,7 +60,7 @@ def _fill_momentum(optimizer: Any, _config: Any) -> None:
 def _optimizer_state(member: Any, chunks: list[Any], stacked: bool, loading: bool) -> dict[str, Any]:
     fill_adam_state(member.optimizer)
     member.init_state_fn = member.init_state_fn or _fill_momentum
-    for holder in _step_counts(member) if loading and isinstance(member.optimizer, torch.optim.Adam) else ():
+    for holder in _step_counts(member) if loading and is_torch_adam(member.optimizer) else ():
         holder["step"] = torch.tensor(1.0)  # Megatron drops a count of 0, and torch then misses it
     if not loading and not member.optimizer.state:
         member.init_state_fn(member.optimizer, member.config)
@@ -73,7 +73,7 @@ def _optimizer_state(member: Any, chunks: list[Any], stacked: bool, loading: boo
 def _step_counts(member: Any) -> list[Any]:
     """Where the optimizer counts its updates: torch's in each parameter's state, the fused ones in each group."""
     inner = member.optimizer
-    return list(inner.state.values() if isinstance(inner, torch.optim.Adam) else inner.param_groups)
+    return list(inner.state.values() if is_torch_adam(inner) else inner.param_groups)
 
 
 def _counters(world: World, optimizer: Any) -> dict[str, Any]:
@@ -148,7 +148,7 @@ def _find_main_weights(state: dict[str, Any], stored: Mapping[str, Any]) -> None
 
 def _restore_counters(world: World, member: Any, counters: Mapping[str, Any]) -> None:
     for holder in _step_counts(member):
-        as_tensor = isinstance(member.optimizer, torch.optim.Adam)
+        as_tensor = is_torch_adam(member.optimizer)
         holder["step"] = torch.tensor(float(counters["updates"])) if as_tensor else counters["updates"]
     scaler, scale = getattr(member, "grad_scaler", None), counters["loss_scale"]
     if scaler and scale:

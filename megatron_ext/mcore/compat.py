@@ -118,9 +118,23 @@ def interleaved_shapes() -> None:
         return from_prev, from_next, requests
 
 
+@_up_to((0, 18, 1))
+def output_freed_in_flight() -> None:
+    """With overlapped pipeline messages, a stage frees its output while it is still being sent."""
+
+    @wrap(p2p_communication, "_p2p_ops")
+    def _(original: Any, *, tensor_send_next: Any, **message: Any) -> Any:
+        # Megatron frees by swapping the tensor's data, which leaves a second tensor over that memory alone.
+        return original(tensor_send_next=None if tensor_send_next is None else tensor_send_next.detach(), **message)
+
+
+def is_torch_adam(optimizer: Any) -> bool:
+    return isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)  # unrelated classes in torch 2.6
+
+
 def fill_adam_state(optimizer: Any) -> None:
     """Give torch's Adam the state that its first step would create."""
-    if isinstance(optimizer, torch.optim.Adam):
+    if is_torch_adam(optimizer):
         for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
             if not optimizer.state[parameter]:
                 moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
@@ -155,7 +169,7 @@ def distributed_adam_load() -> None:
 
     @wrap(distrib_optimizer.DistributedOptimizer, "_set_main_param_and_optimizer_states")
     def _(original: Any, self: Any, model_param: Any, tensors: dict[str, Any]) -> None:
-        if isinstance(self.optimizer, torch.optim.Adam):
+        if is_torch_adam(self.optimizer):
             group, place = self.model_param_group_index_map[model_param]
             tensors = {
                 **tensors,

@@ -1,5 +1,6 @@
 """A plan's data as datasets in the contract of Megatron's `pretrain`."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -61,6 +62,9 @@ def dataset_provider(
         return built if len(built) > 1 else next(iter(built), None)
 
     def provider(sizes: list[int | None], vp_stage: int | None = None) -> tuple[Any, Any, Any]:
+        flags = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+        if (kind := getattr(flags, "dataloader_type", None)) not in (None, "single"):
+            raise ConfigError(f"a plan's datasets are shuffled already, and need --dataloader-type single, not {kind}.")
         train = dataset(plan.data, sizes[0], Split.train)
         return train, datasets(plan.valid, sizes[1], Split.valid), datasets(plan.test, sizes[2], Split.test)
 

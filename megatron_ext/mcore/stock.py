@@ -53,6 +53,11 @@ def _prepare() -> None:
         return
     if installs.cpu_requested():
         stock_cpu.prepare()
+        if getattr(_module(".global_vars"), "_GLOBAL_ARGS", None) is not None:
+            raise ConfigError(
+                "the script has parsed its flags, too late to set those that a CPU needs. Call mx.adapt(pretrain) "
+                "before that; a second call can add the plan."
+            )
     needed = [(_module(".training"), name) for name in _HOOKS]
     needed += [(_counter(), "update_train_iters"), (_module(".arguments"), "validate_args")]
     if missing := [f"{owner.__name__}.{name}" for owner, name in needed if not hasattr(owner, name)]:
@@ -91,6 +96,7 @@ class _Job:
     plan: Plan | None
     instant_data: bool
     allow_plan_change: bool
+    cleanup: ExitStack
 
     def start(self, initialize: Any, *args: Any, **options: Any) -> Any:
         """Once Megatron has its flags and its ranks, and before it counts anything."""
@@ -98,6 +104,9 @@ class _Job:
         self.settings = settings = Settings(_module(".global_vars"))
         train, own_data = settings.train, self.instant_data and self.plan is None
         stock_stops.hear_every_signal(train)
+        if settings.checkpoint.save and dist.get_rank() == 0:
+            self.cleanup.enter_context(RunFolder(settings.checkpoint.save).claim())
+        settings.check_validation()
         if own_data:
             self.plan = settings.instant_plan()
         if self.plan:
@@ -140,13 +149,15 @@ class _Job:
             calculator.update(consumed)
         if self.plan:
             self._record(self.plan, self.batch, consumed)
+        elif consumed:
+            _check_never_ours(RunFolder(self.settings.checkpoint.load), consumed)
         return result
 
     def decide_exit(self, decide: Any, *args: Any, **options: Any) -> Any:
         """After each step."""
         if leaving := decide(*args, **options):
             step = inspect.signature(decide).bind(*args, **options).arguments["iteration"]
-            stock_stops.note_early_exit(self.settings.train, step)
+            stock_stops.note_early_exit(self.settings, step)
         return leaving
 
     def _record(self, plan: Plan, batch: BatchSchedule, consumed: int) -> None:
@@ -164,7 +175,6 @@ class _Job:
             )
         dist.barrier()
         if folders.save and dist.get_rank() == 0:
-            Path(folders.save).mkdir(parents=True, exist_ok=True)
             RunFolder(folders.save).write_history(history)
 
     def provide(self, *args: Any, **options: Any) -> Any:
@@ -172,6 +182,14 @@ class _Job:
             raise ConfigError("Megatron asked for its datasets before it was initialised.")
         dense, full = self.settings.args.create_attention_mask_in_dataloader, self.settings.validation.full_validation
         return dataset_provider(self.plan, create_attention_mask=dense, full_validation=full)(*args, **options)
+
+
+def _check_never_ours(folder: RunFolder, consumed: int) -> None:
+    if (record := folder.path / "run.json").exists() and folder.read_history().plan["data"]["kind"] != "megatron":
+        raise ResumeError(
+            f"the run in {folder.path} has read {consumed} samples in our order, and the script's own data would "
+            f"repeat some and miss others. Give --instant-data or the plan again, or delete {record}."
+        )
 
 
 def adapt(
@@ -205,11 +223,8 @@ def _adapted(
 
     @functools.wraps(pretrain)
     def adapted(*args: Any, **options: Any) -> Any:
-        job, training, call = (
-            _Job(plan, instant_data, allow_change),
-            _module(".training"),
-            signature.bind(*args, **options),
-        )
+        stack, training, call = ExitStack(), _module(".training"), signature.bind(*args, **options)
+        job = _Job(plan, instant_data, allow_change, stack)
         if plan or instant_data:
             call.arguments[_PROVIDER] = provider = functools.partial(job.provide)
             vars(provider).update(
@@ -217,7 +232,7 @@ def _adapted(
             )
         if "suppress_microbatch_rampup_handling" in signature.parameters:  # or it exits at each change of size
             call.arguments["suppress_microbatch_rampup_handling"] = True
-        with ExitStack() as stack:
+        with stack:
             for name, hook in zip(_HOOKS, (job.start, job.resumed, job.scheduler, job.decide_exit), strict=True):
                 stack.callback(setattr, training, name, getattr(training, name))
                 compat.wrap(training, name)(hook)

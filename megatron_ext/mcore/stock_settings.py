@@ -56,6 +56,13 @@ class Settings:
     def steps(self, batch: BatchSchedule) -> int | None:
         return batch.steps_in(self.train.train_samples) if self.train.train_samples else self.train.train_iters
 
+    def check_validation(self) -> None:
+        if self.validation.full_validation and not self.validation.multiple_validation_sets:
+            raise ConfigError(
+                "with --full-validation alone, Megatron fails at its first evaluation. "
+                "Add --multiple-validation-sets, even for one set."
+            )
+
     def check_against(self, plan: Plan, own_data: bool) -> None:
         """Refuse flags that contradict the plan."""
         args, gives_schedule = self.args, self.stages or self.train.rampup_batch_size
@@ -79,10 +86,8 @@ class Settings:
                 raise ConfigError(f"{_flag(name)} contradicts the plan, which supplies the data. Leave it out.")
         if not plan.valid and (self.validation.eval_iters or self.validation.full_validation):
             raise ConfigError("there is no validation data. Add some, or give --eval-iters 0.")
-        if (len(plan.valid) > 1) != bool(self.validation.multiple_validation_sets):
-            raise ConfigError(
-                f"there are {len(plan.valid)} validation sets, and --multiple-validation-sets goes with several."
-            )
+        if len(plan.valid) > 1 and not self.validation.multiple_validation_sets:
+            raise ConfigError(f"there are {len(plan.valid)} validation sets, which needs --multiple-validation-sets.")
         if vocab_size := getattr(args, "padded_vocab_size", None):
             plan.check_vocabulary(vocab_size)
 

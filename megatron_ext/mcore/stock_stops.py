@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from megatron_ext import signals
+from megatron_ext.mcore.stock_settings import Settings
 
 
 def set_flags(args: Any) -> None:
@@ -25,7 +26,8 @@ def hear_every_signal(train: Any) -> None:
             signal.signal(number, handler)
 
 
-def note_early_exit(train: Any, step: int) -> None:
+def note_early_exit(settings: Settings, step: int) -> None:
     """Megatron exits with 0 after a signal or its time budget, which would pass for a finished run."""
-    if not train.exit_interval or step % train.exit_interval:
+    if not settings.train.exit_interval or step % settings.train.exit_interval:
         signals.state.status = signals.STOPPED
+        signals.state.resumable = bool(settings.checkpoint.save and settings.checkpoint.load)

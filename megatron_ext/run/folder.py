@@ -2,12 +2,13 @@
 
 import re
 import shutil
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from megatron_ext.errors import ResumeError
-from megatron_ext.files import StrPath, checksum, digest_of, read_record, record_text, sync, write_atomically
+from megatron_ext.errors import ConfigError, ResumeError
+from megatron_ext.files import StrPath, checksum, digest_of, locked, read_record, record_text, sync, write_atomically
 from megatron_ext.run.history import History
 
 VERSION = 1
@@ -17,6 +18,17 @@ MANIFEST = "manifest.json"
 class RunFolder:
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path).absolute()
+
+    def claim(self) -> AbstractContextManager[None]:
+        """Make the folder, and keep other jobs out of it."""
+        if (self.path / MANIFEST).exists():
+            raise ConfigError(f"{self.path} is one checkpoint. Load it, and save to a run folder.")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(f"the run folder {self.path} cannot be made: {error.strerror}.") from None
+        busy = ResumeError(f"another job is running in {self.path}. Stop it, or use another folder.")
+        return locked(self.path / ".lock", busy)
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step_{step:08}"

@@ -9,12 +9,12 @@ from typing import Any
 from megatron_ext import installs
 from megatron_ext.batch import BatchSchedule
 from megatron_ext.errors import ConfigError, ResumeError
-from megatron_ext.files import digest_of, locked
+from megatron_ext.files import digest_of
 from megatron_ext.mcore import checkpoint
 from megatron_ext.mcore.chunks import STRETCHING, architecture
 from megatron_ext.parallel import World
 from megatron_ext.plan import Plan
-from megatron_ext.run.folder import MANIFEST, RunFolder
+from megatron_ext.run.folder import RunFolder
 from megatron_ext.run.history import History
 from megatron_ext.step.policy import StepPolicy
 from megatron_ext.train import store
@@ -50,7 +50,7 @@ class RunState:
         with world.together():
             description = plan.describe()
             if folder and world.rank == 0:
-                cleanup.enter_context(_claim(folder))
+                cleanup.enter_context(folder.claim())
         world.check_same(
             {**installs.versions(), **_comparable(description), **architecture(self.chunks[0]), **settings}
         )
@@ -138,18 +138,6 @@ class RunState:
         if keep and self.world.rank == 0:
             self.folder.prune(keep)
         self.reporter.say(f"Saved {self.folder.checkpoint(self.step)}")
-
-
-def _claim(folder: RunFolder) -> Any:
-    if (folder.path / MANIFEST).exists():
-        raise ConfigError(f"{folder.path} is one checkpoint. Load it, and save to a run folder.")
-    try:
-        folder.path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ConfigError(f"the run folder {folder.path} cannot be made: {error.strerror}.") from None
-    return locked(
-        folder.path / ".lock", ResumeError(f"another job is running in {folder.path}. Stop it, or use another folder.")
-    )
 
 
 def _comparable(description: dict[str, Any]) -> dict[str, Any]:

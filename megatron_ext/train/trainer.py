@@ -267,6 +267,7 @@ class Trainer:
             if self.directory is not None:
                 self.save()
             self.stopped, signals.state.status = True, signals.STOPPED if outside else None
+            signals.state.resumable = self.directory is not None
             reason = next(filter(None, self.world.gather_objects(reason)), "request" if asked else "the exit interval")
             self._reporter.say(f"Stopped by {reason} after step {self.step}")
 

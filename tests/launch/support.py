@@ -10,6 +10,7 @@ from tests.helpers import COMMAND, TINY, words
 LONG = f"""{TINY} --num-layers 2 --global-batch-size 4 --rampup-batch-size 2 2 20 --train-iters 90
     --hidden-dropout 0.1 --num-workers 1"""
 AWKWARD = [
+    "--",
     "a b",
     "it's",
     'say "x"',

@@ -6,37 +6,52 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import COMMAND, column, words
+from tests.helpers import COMMAND, column, command, words
 from tests.launch.support import AWKWARD, ECHO, LONG, Launched, steps_logged, wait_for
 from tests.preprocess.support import build, jsonl, pair_bytes
 
 pytestmark = pytest.mark.cluster
 
 
-def test_two_nodes_stop_together_and_restart_together(two_nodes, corpus, unbroken):
-    def node(number, *options):
-        place = f"--nproc 1 --nnodes 2 --node-rank {number} --master-addr 10.77.0.1"
-        return Launched(
-            place,
-            *options,
-            "pretrain --save run --data-path",
-            corpus,
-            LONG,
-            prefix=two_nodes[number],
-            name=f"node{number}",
-        )
+def node(namespaces, number, *parts):
+    place = f"--nproc 1 --nnodes 2 --node-rank {number} --master-addr 10.77.0.1"
+    return Launched(place, *parts, prefix=namespaces[number], name=f"node{number}")
 
-    with node(0) as first, node(1) as second:
+
+def test_two_nodes_stop_together_and_restart_together(two_nodes, corpus, unbroken):
+    recipe = ("pretrain --save run --data-path", corpus, LONG)
+    with node(two_nodes, 0, *recipe) as first, node(two_nodes, 1, *recipe) as second:
         first.wait_for_steps(3)
         second.ranks()[0].send_signal(signal.SIGUSR1)
         assert (first.status(), second.status()) == (75, 75)
     before = steps_logged()
-    with node(0, "--max-restarts 1") as first, node(1, "--max-restarts 1") as second:
+    recipe = ("--max-restarts 1", *recipe)
+    with node(two_nodes, 0, *recipe) as first, node(two_nodes, 1, *recipe) as second:
         first.wait_for_steps(before + 3)
         second.ranks()[0].kill()
         assert (first.status(), second.status()) == (0, 0)
         assert "step 90/90" in first.log.read_text()
     assert column("run") == unbroken
+
+
+@pytest.mark.parametrize("options", ["", "--max-restarts 1"])
+def test_a_node_that_gives_up_before_the_ranks_meet_ends_the_other_and_shows_why(two_nodes, options):
+    Path("s.py").write_text(
+        "import os, time, megatron_ext as mx\nmx.Corpus('nowhere') if os.environ['RANK'] == '1' else time.sleep(300)"
+    )
+    with node(two_nodes, 0, options, "s.py") as first, node(two_nodes, 1, options, "s.py") as second:
+        assert (first.status(), second.status()) == (2, 2)
+        assert re.search(r"node 1: rank 1 failed first.*\n.*no corpus at", first.log.read_text())
+
+
+def test_restartable_nodes_need_equally_many_ranks(two_nodes):
+    Path("s.py").write_text("import time\ntime.sleep(300)")
+    with (
+        node(two_nodes, 0, "--max-restarts 1 s.py") as first,
+        node(two_nodes, 1, "--max-restarts 1 --nproc 2 s.py") as second,
+    ):
+        assert (first.status(), second.status()) == (2, 2)
+        assert "one --nproc" in second.log.read_text()
 
 
 def submit(slurm, *parts):
@@ -77,6 +92,15 @@ def test_arguments_survive_the_batch_script_and_a_failing_job_gives_up(slurm):
     assert see_through(slurm, job) == ("FAILED", 1)
     assert json.loads(Path("args0.json").read_text()) == AWKWARD
     assert "requeues are used up" in Path(f"my logs/{job}.out").read_text()
+
+
+def test_a_stop_without_a_checkpoint_counts_as_a_failure(slurm):
+    Path("s.py").write_text("import time\nopen('up', 'w')\ntime.sleep(300)")
+    (job,) = submit(slurm, "launch --slurm --cpu --max-requeues 0 s.py")
+    wait_for(Path("up").exists)
+    slurm("scancel", "--signal=USR1", job)
+    assert see_through(slurm, job) == ("FAILED", 0)
+    assert "must be given" in command("launch --slurm --cpu pretrain --num-layers 2")[1]
 
 
 def test_the_array_gives_the_bytes_of_a_local_run(slurm):

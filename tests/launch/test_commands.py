@@ -15,7 +15,7 @@ STEP = {"SLURM_STEP_NUM_NODES": "4", "SLURM_NODEID": "2", "SLURM_JOB_ID": "7", "
     [
         ({}, Nodes()),
         ({"SLURM_JOB_NUM_NODES": "4", "SLURM_JOB_ID": "7"}, Nodes()),  # a shell in an allocation is no step
-        (STEP, Nodes(4, 2, "n0", 20014)),
+        (STEP, Nodes(4, 2, "n0", 20021)),
         (
             {"PET_NNODES": "2", "PET_NODE_RANK": "1", "PET_MASTER_ADDR": "m", "PET_MASTER_PORT": "23456"},
             Nodes(2, 1, "m", 23456),

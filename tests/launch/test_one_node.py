@@ -108,3 +108,10 @@ time.sleep(300)
     )
     result = process("launch --cpu --nproc 2 s.py")
     assert result.returncode == 1 and "in stuck_here" in result.stderr
+
+
+@pytest.mark.parametrize(("ending", "status"), [("os._exit(0)", 0), ("argparse.ArgumentParser().parse_args()", 2)])
+def test_endings_that_are_no_crash_are_not_restarted(ending, status):
+    Path("s.py").write_text(f"import argparse, os\nprint('started')\n{ending}")
+    result = process("launch --cpu --max-restarts 1 s.py --unknown")
+    assert (result.returncode, result.stdout) == (status, "started\n")

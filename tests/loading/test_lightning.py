@@ -131,3 +131,42 @@ def test_files_names_flags_and_the_example(tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["example", "--train-file", "set/train.jsonl", "--steps", str(steps)])
         runpy.run_path(str(ROOT / "examples/lightning_resume.py"), run_name="__main__")
         assert f"{8 * steps} samples consumed" in capsys.readouterr().out
+
+
+QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+def alone(resume=None, data=None, **options):
+    model, data = Recorder(), data or mx.DataModule([{"n": n} for n in range(24)], [{"n": 0}], train_batch_size=2)
+    lightning.Trainer(**QUIET, **options).fit(model, datamodule=data, ckpt_path=resume)
+    return [item for *_, item in model.trained]
+
+
+def test_stops_in_the_middle_of_an_accumulation():
+    options = {"accumulate_grad_batches": 3, "val_check_interval": 4, "max_epochs": 1}
+    order = alone(callbacks=[ModelCheckpoint("saved", "{step}", save_top_k=-1)], **options)
+    assert alone("saved/step=1.ckpt", **options) == order[8:]
+    assert alone(accumulate_grad_batches=3, limit_train_batches=5, max_epochs=2) == order[:20]
+
+
+def test_a_reused_module_begins_anew_and_a_changed_one_is_refused():
+    data = mx.DataModule([{"n": n} for n in range(24)], train_batch_size=2)
+    saving = {"callbacks": [ModelCheckpoint("saved", "{step}", every_n_train_steps=3)]}
+    assert alone(data=data, max_steps=3, **saving) == alone(data=data, max_steps=3)
+    with pytest.raises(mx.ResumeError, match="seed"):
+        alone("saved/step=3.ckpt", mx.DataModule(data.train, train_batch_size=2, seed=1), max_steps=5)
+
+
+def test_a_logged_mean_is_exact_with_unequal_shares():
+    def validate():
+        from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+
+        class Mean(Recorder):
+            def validation_step(self, batch):
+                self.log("mean", batch.float().mean(), sync_dist=True, batch_size=len(batch))
+
+        trainer = lightning.Trainer(**QUIET, devices=2, strategy="ddp", plugins=[TorchElasticEnvironment()])
+        data = mx.DataModule(None, [100, 110, 120, 130, 140], validation_batch_size=2)
+        return trainer.validate(Mean(), datamodule=data, verbose=False)[0]["mean"]
+
+    assert run_on_ranks(validate, 2) == [pytest.approx(120)] * 2

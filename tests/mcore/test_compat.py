@@ -78,7 +78,28 @@ def marks_norms(without):
     return torch_norm.WrappedTorchNorm(config=config, hidden_size=8).weight.sequence_parallel
 
 
+def sends_what_it_freed(without):
+    from megatron.core import parallel_state
+    from megatron.core.pipeline_parallel import p2p_communication, schedules
+
+    compat.applied.add(without)
+    world, tensor = mx.initialize(mx.Layout(pipeline=2)), torch.ones(1 << 24)
+    message = dict.fromkeys(("tensor_send_prev", "tensor_recv_prev", "tensor_send_next", "tensor_recv_next"))
+    message |= {"tensor_recv_prev": tensor.zero_()} if world.rank else {"tensor_send_next": tensor}
+    peer = dict.fromkeys(("prev_pipeline_rank", "next_pipeline_rank"), 1 - world.rank)
+    if world.rank:
+        world.any_rank(False)
+    requests = p2p_communication._p2p_ops(**message, **peer, group=parallel_state.get_pipeline_model_parallel_group())
+    if not world.rank:
+        schedules.deallocate_output_tensor(tensor, True)
+        world.any_rank(False)
+    for request in requests.values():
+        request.wait()
+    return bool((tensor == 1).all())
+
+
 JOBS = {
+    "output_freed_in_flight": lambda without: run_on_ranks(sends_what_it_freed, 2, without, timeout=20)[1],
     "helper_without_makefile": lambda without: run_on_ranks(compiles, 1, without)[0],
     "sequence_parallel_torch_norm": lambda without: run_on_ranks(marks_norms, 1, without)[0],
     "two_stage_interleaving": lambda without: interleaved((16,) * 8, 16, without),

@@ -32,6 +32,11 @@ def test_megatrons_other_modes_give_the_same_gradients(reference, option):
     assert_equal_to(run_on_ranks(on_layout, 4, mx.Layout(pipeline=2), rows(), {option: True}), reference)
 
 
+def test_overlapped_pipeline_messages(reference):
+    options = {"overlap_p2p_comm": True, "batch_p2p_comm": False}
+    assert_equal_to(run_on_ranks(on_layout, 2, LAYOUTS["interleaved"][1], rows(), options), reference)
+
+
 @pytest.mark.parametrize(("ranks", "layout"), [on_gpus(*each) for each in LAYOUTS.values()], ids=LAYOUTS)
 def test_gradients_on_cuda(ranks, layout):
     def one_process():

@@ -14,6 +14,7 @@ import torch
 
 import megatron_ext as mx
 from megatron_ext.mcore import VERSION
+from megatron_ext.run.folder import RunFolder
 from megatron_ext.testing import run_on_ranks
 from tests.helpers import ROOT, process, words
 from tests.launch.support import Launched, wait_for
@@ -103,6 +104,13 @@ def test_a_plan_supplies_data_and_guards_the_resume(corpus):
     assert stock(1, SAMPLES, SAVE, "--exit-interval 5", plan=plan(1))["batch"] == [2, 2, 2, 2, 4]
     with pytest.raises(mx.ResumeError, match="seed"):
         stock(1, SAMPLES, SAVE, plan=plan(2))
+    with pytest.raises(mx.ResumeError, match="12 samples in our order"):
+        stock(1, RAMP, SAMPLES, SAVE, data(corpus))
+    with RunFolder("run").claim(), pytest.raises(mx.ResumeError, match="another job"):
+        stock(1, SAMPLES, SAVE, plan=plan(1))
+    with pytest.raises(mx.ConfigError, match="--multiple-validation-sets"):
+        stock(1, SAMPLES, "--full-validation", plan=plan(1))
+    assert len(stock(1, SAMPLES, "--full-validation --multiple-validation-sets", plan=plan(1))["valid"]) == 3
     with pytest.raises(mx.ConfigError, match="number of steps is 7 by the flags, and 10 in the plan"):
         stock(1, "--train-iters 7", plan=plan(1))
     with pytest.raises(mx.ConfigError, match="--data-path contradicts"):
@@ -124,6 +132,12 @@ def test_a_signal_to_one_rank_saves_and_is_told_from_a_finished_run(corpus):
         assert job.status() == 75
     steps = len(parse(job.log.read_text())["batch"])
     assert Path("run/latest_checkpointed_iteration.txt").read_text() == str(steps)
+
+
+@needs_0_21
+def test_the_example_interleaves(corpus):
+    layout = "--num-layers 4 --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1"
+    assert stock(2, RAMP, SAMPLES, layout, data(corpus))["batch"] == REFERENCE["batch"]
 
 
 def test_what_is_not_megatrons_pretrain_is_refused():
