@@ -11,6 +11,7 @@ from megatron_ext.launch import slurm
 from megatron_ext.preprocess import inputs, options
 from megatron_ext.preprocess.build import build_corpus
 from megatron_ext.preprocess.join import Summary
+from megatron_ext.preprocess.pool import tune_process
 from megatron_ext.preprocess.tokenizers import ENGINES, TokenizerSpec
 
 # The flags that are keywords of build_corpus under the same name.
@@ -53,6 +54,7 @@ def run(args: argparse.Namespace) -> None:
         return
     if args.shares is not None or args.dry_run:
         raise ConfigError("--shares and --dry-run need --slurm.")
+    tune_process()
     settings = {name: getattr(args, name) for name in (*_SETTINGS.split(), "task", "join")}
     summaries = build_corpus(
         args.input, args.output_prefix, special_tokens=not args.no_special_tokens, verbose=True, **settings

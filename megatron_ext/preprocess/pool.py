@@ -13,12 +13,13 @@ from typing import Any
 
 from megatron_ext.errors import CorpusError, Error
 
-_ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "RAYON_NUM_THREADS": "1", "FASTOKENS_BPE_THREADS": "1"}
+ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "RAYON_NUM_THREADS": "1", "FASTOKENS_BPE_THREADS": "1"}
 Call = tuple[str, tuple[Any, ...]]
 
 
-def _reuse_memory() -> None:
-    """Keep glibc from returning each chunk's buffers to the kernel, only to fault them in again."""
+def tune_process() -> None:
+    """For a process that only preprocesses: no threads, and glibc keeps each chunk's buffers for the next."""
+    os.environ.update(ONE_THREAD)
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
         mallopt(-1, 64 << 20)  # M_TRIM_THRESHOLD
@@ -26,9 +27,8 @@ def _reuse_memory() -> None:
 
 def _serve(connection: Connection, target: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.environ.update(_ONE_THREAD)
     gc.freeze()  # a collection would otherwise copy the parent's pages
-    _reuse_memory()
+    tune_process()
     try:
         target = target or connection.recv()
         while True:

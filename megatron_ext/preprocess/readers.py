@@ -98,12 +98,18 @@ def _lines(stream: Stream, stop: int, limit: int) -> Iterator[tuple[list[int], l
         if cut and b"\r" in tail[:-1]:
             raise ValueError("it has very long stretches in which lines end with CR alone; convert them to LF")
         data += tail
-        lines = data.splitlines() if b"\r" in data else data.split(b"\n")[: -1 if data.endswith(b"\n") else None]
+        lines = _split_lines(data)
         del data, tail
         yield list(range(number, number + len(lines))), lines
         number += len(lines)
         if cut:
             _skip_line(text, stop if stream.seekable else None)
+
+
+def _split_lines(data: bytes) -> list[bytes]:
+    if b"\r" in data:
+        return data.splitlines()
+    return [line.removesuffix(b"\n") for line in io.BytesIO(data)]  # this finds line ends far sooner than split()
 
 
 def _batched(records: Iterable[tuple[int, bytes]]) -> Iterator[tuple[list[int], list[bytes]]]:

@@ -15,7 +15,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from megatron_ext.errors import ConfigError, CorpusError, one_of
-from megatron_ext.preprocess import tokenizer_files
+from megatron_ext.preprocess import digits, tokenizer_files
+from megatron_ext.preprocess.pool import ONE_THREAD
 
 ENGINES = ("auto", "fastokens", "tokenizers")
 Encoded = tuple[NDArray[Any], NDArray[np.int64]]  # all ids, and the number for each text
@@ -128,6 +129,16 @@ def _library() -> Any:
     return tokenizers
 
 
+def _load_reference(tokenizer_json: bytes) -> Any:
+    tokenizer = _library().Tokenizer.from_str(tokenizer_json.decode())
+    if hasattr(tokenizer, "compile"):  # 1.0
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
 class _Model(msgspec.Struct):
     vocab: dict[str, int] | list[tuple[str, float]]
     dropout: float | None = None
@@ -145,6 +156,7 @@ class HuggingFace(Tokenizer):
 
     def __init__(self, spec: TokenizerSpec, path: Path) -> None:
         self.spec, self._path = spec, path
+        self._cutter: digits.NumeralCutter | None = None
         if spec.merge_file or path.name == "vocab.json":
             self._json = tokenizer_files.gpt2_json(path, Path(spec.merge_file or path.with_name("merges.txt")))
         else:
@@ -170,15 +182,9 @@ class HuggingFace(Tokenizer):
     @cached_property
     def _reference(self) -> Any:
         try:
-            tokenizer = _library().Tokenizer.from_str(self._json.decode())
-            if hasattr(tokenizer, "compile"):  # 1.0
-                tokenizer.truncation = tokenizer.padding = None
-                return tokenizer.compile()
+            return _load_reference(self._json)
         except Exception as error:
             raise ConfigError(f"tokenizers {_library().__version__} cannot load {self._path}: {error}") from None
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
 
     @cached_property
     def _fast(self) -> Any:
@@ -187,32 +193,39 @@ class HuggingFace(Tokenizer):
         It normalises by 0.23's Unicode tables, which 1.0 has replaced; they differ on marks too rare for a sample.
         """
         slow_reference = hasattr(self._reference, "encode_batch_fast")
-        if self.spec.engine == "tokenizers" or (self.spec.engine == "auto" and not (slow_reference or self._like_gpt2)):
+        quicker = None if self._like_gpt2 else digits.without_digit_step(self._json)
+        gains = slow_reference or self._like_gpt2 or quicker
+        if self.spec.engine == "tokenizers" or (self.spec.engine == "auto" and not gains):
             return None
         try:
             import fastokens
 
-            tokenizer = fastokens.Tokenizer.from_json_str(self._json.decode())
+            tokenizer = fastokens.Tokenizer.from_json_str((quicker or self._json).decode())
         except (ImportError, ValueError) as error:
             if self.spec.engine == "auto":
                 return None
             raise ConfigError(f"fastokens cannot run {self._path}: {error}. Use the engine 'auto'.") from None
         tokenizer.no_truncation()
         tokenizer.no_padding()
+        if quicker:
+            self._cutter = digits.NumeralCutter(_load_reference(digits.PROBE))
         return tokenizer
 
     def prepare(self) -> None:
         reference = f"tokenizers {_library().__version__}"
         self.engine = reference if self._fast is None else f"fastokens, cross-checked against {reference}"
+        if ONE_THREAD.items() <= os.environ.items():  # or else this would start threads, and workers could not fork
+            self.cross_check(["a"], self.encode(["a"]))  # each engine sets up tables at its first call
 
     def encode(self, texts: list[str]) -> Encoded:
         if self._fast is None:
             return self._encode_by_reference(texts)
+        parts, firsts = self._cutter.cut(texts) if self._cutter else (texts, slice(None))
         try:
-            ids, offsets = self._fast.encode_batch_flat(texts, self.spec.special_tokens)
+            ids, offsets = self._fast.encode_batch_flat(parts, self.spec.special_tokens)
         except ValueError:  # a limit of its regex engine, which the reference may not share
             return self._encode_by_reference(texts)
-        return np.frombuffer(ids, np.uint32), np.diff(np.frombuffer(offsets, np.uint64)).astype(np.int64)
+        return np.frombuffer(ids, np.uint32), np.diff(np.frombuffer(offsets, np.uint64)[firsts]).astype(np.int64)
 
     def _encode_by_reference(self, texts: list[str]) -> Encoded:
         special = self.spec.special_tokens

@@ -1,4 +1,5 @@
 import json
+import random
 import shutil
 import subprocess
 import sys
@@ -127,3 +128,11 @@ def test_a_folder_without_tokenizer_json_must_be_gpt2s():
     Path("t/tokenizer_config.json").write_text('{"add_bos_token": true}')
     with pytest.raises(mx.ConfigError, match="not GPT-2's .add_bos_token"):
         ids("t")
+
+
+def test_digits_and_other_numerals_are_split_as_the_reference_splits_them():
+    rng = random.Random(0)
+    pieces = [*"0179aZ'.  \n\t²½٣Ⅳ〇一é🙂𝟘\U00011f50\U0001ccf0", "'s", "<|im_end|>", "<|im_", "  "]
+    texts = ["".join(rng.choices(pieces, k=rng.randint(1, 12))) for _ in range(3000)]
+    chosen, expected = (TokenizerSpec(str(folder(SMOL)), engine=e).load().encode(texts) for e in ("auto", "tokenizers"))
+    assert [each.tolist() for each in chosen] == [each.tolist() for each in expected]
