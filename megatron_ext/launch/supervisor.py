@@ -175,7 +175,7 @@ class Supervisor:
             ending = self._peers.ending
         elif ending and self.job.nodes.count > 1:
             self._peers.announce(ending._replace(reason=f"node {self.job.nodes.rank}: {ending.reason}"))
-        if ending or not all(report.get("resumable") for report in reports):
+        if "SLURM_JOB_ID" in os.environ and (ending or not all(report.get("resumable") for report in reports)):
             with suppress(OSError):
                 (self.logs / slurm.UNSAVED).touch()
         if ending:

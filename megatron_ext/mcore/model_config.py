@@ -34,9 +34,7 @@ def make_config(world: World, backend: str, swiglu: bool, options: dict[str, Any
         defaults |= {
             "moe_token_dispatcher_type": "alltoall",
             "moe_grouped_gemm": backend == "te",
-            "moe_ffn_hidden_size": options.get("ffn_hidden_size")
-            or defaults.get("ffn_hidden_size")
-            or 4 * options["hidden_size"],
+            "moe_ffn_hidden_size": {**defaults, **options}.get("ffn_hidden_size") or 4 * options["hidden_size"],
             "add_bias_linear": False,
         }
     if backend == "te":

@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from megatron.core.transformer.moe import moe_utils
 from megatron_ext.errors import ConfigError, whole
 from megatron_ext.mcore import calculator
 from megatron_ext.mcore.chunks import as_list, unwrap
+from megatron_ext.mcore.feeds import Feed, for_chunks, label_of, tokens_in
 from megatron_ext.mcore.forward import gpt_forward_step
 from megatron_ext.parallel import World
 from megatron_ext.step.tally import Tally, mean
@@ -34,21 +35,6 @@ class StepOutput:
     metrics: dict[str, float]
     outputs: list[Any]
     labels: list[Any]
-
-
-class _Feed:
-    """One chunk's microbatches, remembering the latest."""
-
-    def __init__(self, source: Iterator[Any]) -> None:
-        self.source = source
-        self.latest: Any = None
-
-    def __iter__(self) -> "_Feed":
-        return self
-
-    def __next__(self) -> Any:
-        self.latest = next(self.source)
-        return self.latest
 
 
 @dataclass
@@ -129,7 +115,8 @@ class Scheduler:
             )
         for chunk in () if forward_only else self.chunks:
             chunk.zero_grad_buffer()
-        sources, microbatches = self._sources(data_iterator), count * world.data_size * layout.context
+        sources = for_chunks(data_iterator, len(self.chunks), self.data_process_func)
+        microbatches = count * world.data_size * layout.context
         usual = self.seq_length or getattr(unwrap(self.chunks[0]), "max_sequence_length", 1)
         tokens_each: Any = layout.micro_batch_size * usual / layout.context
         wants_logits = not return_loss or return_output_label or on_microbatch is not None
@@ -162,29 +149,6 @@ class Scheduler:
         for chunk in self.chunks if abs(factor - 1) > 1e-12 else ():
             chunk.scale_gradients(torch.full((), factor, device=self.world.device))
 
-    def _sources(self, data: Any) -> list[Iterator[Any] | None]:
-        """An iterator for each chunk, from one for all, or from Megatron's list of one each."""
-        if data is None:
-            return [None] * len(self.chunks)
-        if hasattr(data, "__next__"):
-            sources = [data]
-        elif isinstance(data, list | tuple):
-            sources = list(data) if all(each is None or hasattr(each, "__next__") for each in data) else [iter(data)]
-        else:
-            raise ConfigError(f"a {type(data).__name__} would start anew at every step. Pass one iter() of it to all.")
-        if len(sources) == 1 and sources[0] is not None:
-            return list(itertools.tee(self._processed(sources[0]), len(self.chunks)))
-        return [None if source is None else self._processed(source) for source in sources]
-
-    def _processed(self, source: Iterator[Any]) -> Iterator[Any]:
-        while True:  # Megatron's rerun wrapper has __next__ and no __iter__
-            try:
-                batch = next(source)
-            except StopIteration:
-                raise ConfigError("the data iterator ran out in the middle of a step.") from None
-            no_data = isinstance(batch, dict) and not batch
-            yield batch if self.data_process_func is None or no_data else self.data_process_func(batch)
-
     def _count_ahead(self, sources: list[Iterator[Any] | None], count: int) -> torch.Tensor:
         """The unmasked tokens of the step. Rescaling gradients afterwards would rescale the auxiliary losses too."""
         tokens = torch.zeros((), dtype=torch.float64, device=self.world.device)
@@ -192,7 +156,7 @@ class Scheduler:
             batches = list(itertools.islice(source, count))
             sources[-1] = itertools.chain(batches, source)
             for batch in batches if self._reports else ():
-                tokens += _size(batch, 0)
+                tokens += tokens_in(batch, 0)
         dist.all_reduce(tokens)
         return tokens
 
@@ -206,7 +170,7 @@ class Scheduler:
             step.uncounted = None
 
     def _run(self, step: _Step, sources: list[Iterator[Any] | None], count: int, forward_only: bool) -> None:
-        feeds = [source and _Feed(source) for source in sources]
+        feeds = [source and Feed(source) for source in sources]
         layout = self.world.layout
         for chunk in self.chunks:
             unwrap(chunk).config.variable_seq_lengths = self.seq_length is None and layout.pipeline > 1
@@ -221,7 +185,7 @@ class Scheduler:
                 forward_only=forward_only,
             )
 
-    def _forward(self, step: _Step, feed: _Feed | None, model: Any, *rest: Any) -> tuple[Any, Callable[[Any], Any]]:
+    def _forward(self, step: _Step, feed: Feed | None, model: Any, *rest: Any) -> tuple[Any, Callable[[Any], Any]]:
         output, loss_func = step.forward_step(feed, model, *rest)
         if self.seq_length and not getattr(unwrap(model), "post_process", True):
             self._check_shape(output)
@@ -238,7 +202,7 @@ class Scheduler:
             )
 
     def _loss(self, step: _Step, loss_func: Callable[[Any], Any], batch: Any, output: Any) -> tuple[Any, ...]:
-        label = _label(batch)
+        label = label_of(batch)
         if step.keep:
             step.outputs.append(output.detach().clone())
             step.labels.append(label)
@@ -270,7 +234,7 @@ class Scheduler:
 
     def _weight(self, batch: Any, unknown: Any) -> torch.Tensor:
         """Of a mean loss. In Megatron's scripts only tensor rank 0 has an iterator, and all must weigh alike."""
-        weight = torch.as_tensor(_size(batch, unknown)).to(self.world.device, torch.float64, copy=True)
+        weight = torch.as_tensor(tokens_in(batch, unknown)).to(self.world.device, torch.float64, copy=True)
         self.world.broadcast_batch(weight)
         return weight
 
@@ -281,19 +245,6 @@ class Scheduler:
                 counts_layers = self.world.tensor_rank == 0 and self.world.context_rank == 0
                 self._tally.add(_BALANCE, entry["values"].sum(), (entry["values"] != 0).sum() * count * counts_layers)
             moe_utils.clear_aux_losses_tracker()
-
-
-def _label(batch: Any) -> Any:
-    if isinstance(batch, Mapping):
-        return batch.get("labels")
-    return batch[-1] if isinstance(batch, tuple | list) else None
-
-
-def _size(batch: Any, unknown: Any) -> Any:
-    """A microbatch's unmasked tokens, as far as Megatron's keys tell."""
-    if isinstance(batch, Mapping) and batch.get("loss_mask") is not None:
-        return batch["loss_mask"].sum()
-    return batch["labels"].numel() if isinstance(batch, Mapping) and batch.get("labels") is not None else unknown
 
 
 class NonPipelineScheduler(Scheduler):
