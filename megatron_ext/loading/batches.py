@@ -1,5 +1,6 @@
 """A batch as one narrow buffer, and that buffer as Megatron's microbatches."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from megatron_ext.errors import ConfigError, CorpusError
 
 Batch = dict[str, torch.Tensor]
 _DTYPES = {2: torch.uint16, 4: torch.int32, 8: torch.int64}
+_WIDENED_TOKENS = 1 << 15  # at once: few calls, and under a megabyte
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def _foreign_token(
 
 
 class Microbatches:
-    """Widens the buffer on its device, one microbatch at a time. Equal to `Masks.sample`, row for row."""
+    """Widens the buffer on its device, a few microbatches at a time. Equal to `Masks.sample`, row for row."""
 
     def __init__(self, wire: Wire, buffer: torch.Tensor, rows: int, micro_batch_size: int) -> None:
         self.wire, self.rows, self.micro_batch_size = wire, rows, micro_batch_size
@@ -84,14 +86,19 @@ class Microbatches:
             self.host_starts[:, 0] = True  # rows of padding too
             self.starts = torch.from_numpy(self.host_starts).to(buffer.device, non_blocking=True)
 
-    def __len__(self) -> int:
-        return self.rows // self.micro_batch_size
+    def __iter__(self) -> Iterator[Batch]:
+        micro, masks = self.micro_batch_size, self.wire.masks
+        together = 1 if masks.create_attention_mask else max(1, _WIDENED_TOKENS // (micro * self.wire.seq_length))
+        for start in range(0, self.rows, together * micro):
+            wide = self._widen(slice(start, start + together * micro))
+            for number, parts in enumerate(zip(*(each.split(micro) for each in wide.values()), strict=True)):
+                batch, first = dict(zip(wide, parts, strict=True)), start + number * micro
+                if masks.reset_attention_mask:
+                    batch["cu_seqlens"] = torch.from_numpy(cu_seqlens(self.host_starts[first : first + micro]))
+                yield batch
 
-    def __getitem__(self, number: int) -> Batch:
-        if number >= len(self):
-            raise IndexError(number)
+    def _widen(self, rows: slice) -> Batch:
         masks, columns = self.wire.masks, self.columns
-        rows = slice(number * self.micro_batch_size, (number + 1) * self.micro_batch_size)
         tokens, labels = (
             each.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
             for each in (self.tokens[rows, :-1], self.tokens[rows, 1:])
@@ -106,8 +113,6 @@ class Microbatches:
                 cuts[:, 1:] |= tokens[:, :-1] == masks.eod_token
             first = (columns * cuts).cummax(1).values
         batch["position_ids"] = columns - first if masks.reset_position_ids else columns.expand_as(tokens).clone()
-        if masks.reset_attention_mask:
-            batch["cu_seqlens"] = torch.from_numpy(cu_seqlens(self.host_starts[rows]))
         if masks.create_attention_mask:
             earliest = first if masks.reset_attention_mask else torch.zeros_like(tokens)
             batch["attention_mask"] = ((columns > columns[:, None]) | (columns < earliest[:, :, None]))[:, None]

@@ -57,7 +57,7 @@ class MicrobatchIterator:
             buffer = next(self._buffers or buffers_of([route.shares[[batch]]])).to(world.device, non_blocking=True)
         world.broadcast_batch(buffer)
         unpacked = route.wire.unpack(buffer, rows, micro)
-        return (context_slice(unpacked[n], world.context_rank, world.layout.context) for n in range(len(unpacked)))
+        return (context_slice(each, world.context_rank, world.layout.context) for each in unpacked)
 
     def close(self) -> None:
         """End the workers."""

@@ -20,10 +20,10 @@ class Tally:
     def _scalar(self, name: str, value: Any) -> torch.Tensor:
         if isinstance(value, int | float):
             return torch.full((), value, dtype=torch.float64, device=self.device)
-        tensor = torch.as_tensor(value).detach()
+        tensor = value.detach() if isinstance(value, torch.Tensor) else torch.as_tensor(value)
         if tensor.numel() != 1:
             raise ConfigError(f"{name!r} must be one number, and has the shape {tuple(tensor.shape)}.")
-        return tensor.to(self.device, torch.float64, copy=True).reshape(())
+        return (tensor.reshape(()) if tensor.ndim else tensor).to(self.device, torch.float64, copy=True)
 
     def add(self, name: str, total: Any, weight: Any) -> None:
         self._entries.setdefault(name, []).extend((self._scalar(name, total), self._scalar(name, weight)))
