@@ -36,18 +36,20 @@ def _model_state(chunks: list[Any], stacked: bool = True) -> dict[str, Any]:
     return {f"model{number}": sharded_weights(chunk, stacked) for number, chunk in enumerate(chunks)}
 
 
+def _parameter_count(member: Any) -> int:
+    """On this stage, which may be none. The distributed optimizer counts those of all its replicas."""
+    if getattr(member, "optimizer", None) is None:
+        return 0
+    return sum(len(buffer.params) for buffer in getattr(member, "buffers", ())) or len(member.get_parameters())
+
+
 def _active(optimizer: Any) -> list[Any]:
-    """A stage may hold none of a member's parameters. The distributed one counts those of all its replicas."""
-    built = (member for member in members(optimizer) if getattr(member, "optimizer", None) is not None)
-    return [member for member in built if getattr(member, "buffers", None) or member.get_parameters()]
+    return [member for member in members(optimizer) if _parameter_count(member)]
 
 
 def _covers_model(world: World, optimizer: Any, chunks: list[Any]) -> bool:
     """If not, its state is stored layer by layer: a stacked tensor may have no gaps."""
-    owned = sum(
-        sum(len(buffer.params) for buffer in getattr(member, "buffers", ())) or len(member.get_parameters())
-        for member in _active(optimizer)
-    )
+    owned = sum(map(_parameter_count, members(optimizer)))
     return not world.any_rank(owned < sum(1 for chunk in chunks for _ in chunk.parameters()))
 
 

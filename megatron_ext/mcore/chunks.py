@@ -31,8 +31,13 @@ def unwrap(chunk: Any) -> Any:
     return chunk
 
 
+def is_wrapped(chunk: Any) -> bool:
+    """Whether it is in one of Megatron's data-parallel wrappers."""
+    return hasattr(chunk, "ddp_config")
+
+
 def check_wrapped(chunks: list[Any]) -> None:
-    if not chunks or not all(hasattr(chunk, "ddp_config") for chunk in chunks):
+    if not chunks or not all(map(is_wrapped, chunks)):
         raise ConfigError("each chunk of the model must be wrapped in Megatron's DistributedDataParallel.")
 
 
@@ -83,7 +88,7 @@ def named_parameters(chunk: Any) -> Iterator[tuple[str, Any]]:
 def gather_weights(chunks: list[Any]) -> None:
     """With `overlap_param_gather`, the other replicas' updates would arrive only in the next forward pass."""
     for chunk in chunks:
-        if hasattr(chunk, "ddp_config") and chunk.ddp_config.overlap_param_gather:
+        if is_wrapped(chunk) and chunk.ddp_config.overlap_param_gather:
             chunk.start_param_sync(force_sync=True)
 
 

@@ -18,7 +18,7 @@ _KINDS = ("adam", "sgd")  # those whose state our checkpoints know
 def build_optimizer(
     model: Any, *, lr: float, parameters: Callable[[str], bool] | None = None, **optimizer_config: Any
 ) -> Any:
-    """Adam, in the model's precision, distributed if the model was built for that.
+    """Adam or SGD, in the model's precision, distributed if the model was built for that.
 
     `parameters` picks those that it trains, by the names that they have in one process.
     Further keywords go to Megatron's `OptimizerConfig`.

@@ -16,7 +16,7 @@ from megatron.core.transformer.moe import moe_utils
 
 from megatron_ext.errors import ConfigError, whole
 from megatron_ext.mcore import calculator
-from megatron_ext.mcore.chunks import as_list, unwrap
+from megatron_ext.mcore.chunks import as_list, is_wrapped, unwrap
 from megatron_ext.mcore.feeds import Feed, for_chunks, label_of, tokens_in
 from megatron_ext.mcore.forward import gpt_forward_step
 from megatron_ext.parallel import World
@@ -83,7 +83,7 @@ class Scheduler:
         self.config = unwrap(self.chunks[0]).config
         self._tally = Tally(world.device)
         self._reports = world.is_last_stage and world.tensor_rank == 0
-        self._wrapped = all(hasattr(chunk, "finish_grad_sync") for chunk in self.chunks)
+        self._wrapped = all(map(is_wrapped, self.chunks))
         for config in (unwrap(chunk).config for chunk in self.chunks if self._wrapped):
             hold_back = [chunk.no_sync for chunk in self.chunks]
             config.no_sync_func = config.no_sync_func or (hold_back if len(hold_back) > 1 else hold_back[0])

@@ -188,14 +188,15 @@ class HuggingFace(Tokenizer):
 
     @cached_property
     def _fast(self) -> Any:
-        """fastokens beats tokenizers 0.23 wherever it loads, and 1.0 only with GPT-2's way of splitting.
+        """fastokens beats tokenizers 0.23 wherever it loads, and 1.0 with GPT-2's or SmolLM2's way of splitting.
 
         It normalises by 0.23's Unicode tables, which 1.0 has replaced; they differ on marks too rare for a sample.
         """
         slow_reference = hasattr(self._reference, "encode_batch_fast")
+        if self.spec.engine == "tokenizers":
+            return None
         quicker = None if self._like_gpt2 else digits.without_digit_step(self._json)
-        gains = slow_reference or self._like_gpt2 or quicker
-        if self.spec.engine == "tokenizers" or (self.spec.engine == "auto" and not gains):
+        if self.spec.engine == "auto" and not (slow_reference or self._like_gpt2 or quicker):
             return None
         try:
             import fastokens
