@@ -19,7 +19,7 @@ import numpy as np
 import psutil
 
 import megatron_ext as mx
-from megatron_ext.run import metrics
+from megatron_ext.runfolder import metrics
 
 LAYOUTS = [(1, 1, 1), (2, 1, 1), (2, 2, 1), (2, 1, 2), (3, 1, 1)]  # ranks, tensor, pipeline
 

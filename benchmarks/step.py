@@ -17,7 +17,7 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 
 import megatron_ext as mx
-from megatron_ext.mcore.layers import Attention
+from megatron_ext.mcore.model.layers import Attention
 
 LENGTH, MICRO, MICROBATCHES, STEPS = 128, 2, 4, 100
 MODEL = {"vocab_size": 512, "max_position_embeddings": LENGTH, "num_layers": 2, "hidden_size": 128}

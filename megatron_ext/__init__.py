@@ -18,24 +18,26 @@ _MODULES = {
     "parallel": ("World",),
     "loading.loaders": ("build_loaders",),
     "loading.batches": ("unpack_rows",),
-    "loading.samplers": ("add_megatron_sampler",),
-    "loading.lightning": ("DataModule",),
+    "adapters.samplers": ("add_megatron_sampler",),
+    "adapters.lightning": ("DataModule",),
     "step.policy": ("StepPolicy",),
     "step.accumulation": ("train_step",),
-    "mcore.groups": ("initialize",),
-    "mcore.calculator": ("register_microbatch_calculator",),
-    "mcore.schedulers": ("NonPipelineScheduler", "PipelineScheduler"),
-    "mcore.model": ("build_gpt",),
-    "mcore.optimizer": ("build_optimizer",),
-    "mcore.learning_rate": ("LRSchedule",),
-    "mcore.datasets": ("MegatronOrder",),
-    "mcore.provider": ("dataset_provider",),
-    "mcore.stock": ("adapt",),
+    "mcore.runtime.groups": ("initialize",),
+    "mcore.schedule.calculator": ("register_microbatch_calculator",),
+    "mcore.schedule.schedulers": ("NonPipelineScheduler", "PipelineScheduler"),
+    "mcore.model.gpt": ("build_gpt",),
+    "mcore.optim.optimizer": ("build_optimizer",),
+    "mcore.optim.learning_rate": ("LRSchedule",),
+    "mcore.data.order": ("MegatronOrder",),
+    "mcore.data.provider": ("dataset_provider",),
+    "mcore.stock.adapt": ("adapt",),
     "train.trainer": ("Trainer",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
 if TYPE_CHECKING:
+    from megatron_ext.adapters.lightning import DataModule
+    from megatron_ext.adapters.samplers import add_megatron_sampler
     from megatron_ext.batch import BatchSchedule
     from megatron_ext.corpus.reader import Corpus
     from megatron_ext.corpus.writer import CorpusWriter
@@ -44,18 +46,16 @@ if TYPE_CHECKING:
     from megatron_ext.errors import ConfigError, CorpusError, ResumeError, TrainingError
     from megatron_ext.layout import Layout
     from megatron_ext.loading.batches import unpack_rows
-    from megatron_ext.loading.lightning import DataModule
     from megatron_ext.loading.loaders import build_loaders
-    from megatron_ext.loading.samplers import add_megatron_sampler
-    from megatron_ext.mcore.calculator import register_microbatch_calculator
-    from megatron_ext.mcore.datasets import MegatronOrder
-    from megatron_ext.mcore.groups import initialize
-    from megatron_ext.mcore.learning_rate import LRSchedule
-    from megatron_ext.mcore.model import build_gpt
-    from megatron_ext.mcore.optimizer import build_optimizer
-    from megatron_ext.mcore.provider import dataset_provider
-    from megatron_ext.mcore.schedulers import NonPipelineScheduler, PipelineScheduler
-    from megatron_ext.mcore.stock import adapt
+    from megatron_ext.mcore.data.order import MegatronOrder
+    from megatron_ext.mcore.data.provider import dataset_provider
+    from megatron_ext.mcore.model.gpt import build_gpt
+    from megatron_ext.mcore.optim.learning_rate import LRSchedule
+    from megatron_ext.mcore.optim.optimizer import build_optimizer
+    from megatron_ext.mcore.runtime.groups import initialize
+    from megatron_ext.mcore.schedule.calculator import register_microbatch_calculator
+    from megatron_ext.mcore.schedule.schedulers import NonPipelineScheduler, PipelineScheduler
+    from megatron_ext.mcore.stock.adapt import adapt
     from megatron_ext.parallel import World
     from megatron_ext.plan import Plan
     from megatron_ext.preprocess.build import build_corpus

@@ -12,7 +12,7 @@ from megatron_ext.errors import ConfigError, one_of, whole
 from megatron_ext.units import Duration, parse_number
 
 
-class Stretch(NamedTuple):
+class BatchStage(NamedTuple):
     """Consecutive steps of one size."""
 
     consumed: int  # before its first step
@@ -112,7 +112,7 @@ class BatchSchedule:
     def _stage(self, consumed: int) -> int:
         return bisect_right(self.table, (whole("consumed_samples", consumed, 0), math.inf)) - 1
 
-    def stretches(self, consumed: int = 0, until: int | None = None) -> Iterator[Stretch]:
+    def stretches(self, consumed: int = 0, until: int | None = None) -> Iterator[BatchStage]:
         """The steps from `consumed` on; with `until`, those that end at or before that count."""
         while True:
             stage = self._stage(consumed)
@@ -120,9 +120,9 @@ class BatchSchedule:
             steps = -((consumed - self.table[stage + 1][0]) // size) if stage + 1 < len(self.table) else None
             if until is not None and (steps is None or consumed + steps * size > until):
                 if until - consumed >= size:
-                    yield Stretch(consumed, size, (until - consumed) // size)
+                    yield BatchStage(consumed, size, (until - consumed) // size)
                 return
-            yield Stretch(consumed, size, steps)
+            yield BatchStage(consumed, size, steps)
             if steps is None:
                 return
             consumed += steps * size

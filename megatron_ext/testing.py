@@ -21,7 +21,12 @@ from megatron_ext.installs import CPU_VARIABLE
 from megatron_ext.signals import die_with_parent
 
 T = TypeVar("T")
-_PRELOAD = ["megatron_ext.train.trainer", "megatron_ext.mcore.model", "torch._dynamo", "torch.distributed.checkpoint"]
+_PRELOAD = [
+    "megatron_ext.train.trainer",
+    "megatron_ext.mcore.model.gpt",
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+]
 _PRELOAD_IF_IN_USE = ("pytest", "lightning", "megatron.training")
 
 

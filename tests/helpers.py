@@ -70,7 +70,7 @@ def _pretrain(arguments):
     from megatron_ext.cli import pretrain
 
     with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
-        pretrain.run(cli.parser_for("pretrain").parse_args(arguments))
+        pretrain.run(cli.parse("pretrain", arguments))
     return output.getvalue()
 
 

@@ -5,9 +5,11 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from megatron_ext import __version__
 from megatron_ext.errors import Error, TrainingError
+from megatron_ext.options import Parser
 from megatron_ext.signals import FAILED, REFUSED
 
 COMMANDS = {
@@ -26,6 +28,9 @@ COMMANDS = {
 
 
 def parser_for(command: str) -> argparse.ArgumentParser:
+    module = importlib.import_module(f"{__name__}.{command}")
+    if hasattr(module, "OPTIONS"):
+        return Parser(module.OPTIONS, f"megatron-ext {command}", COMMANDS[command])
     parser = argparse.ArgumentParser(f"megatron-ext {command}", description=COMMANDS[command], allow_abbrev=False)
     importlib.import_module(f"{__name__}.{command}").configure(parser)
     return parser
@@ -42,8 +47,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.parse_args(words)
     if words[0] == "preprocess":
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # it has no use for NumPy's threads, and without any it can fork
-    args = parser_for(words[0]).parse_args(words[1:])
-    return guarded(lambda: importlib.import_module(f"{__name__}.{words[0]}").run(args))
+    return guarded(lambda: importlib.import_module(f"{__name__}.{words[0]}").run(parse(words[0], words[1:])))
+
+
+def parse(command: str, words: Sequence[str]) -> Any:
+    """A command's options."""
+    parser = parser_for(command)
+    return parser.parse(words) if isinstance(parser, Parser) else parser.parse_args(words)
 
 
 def status_of(error: BaseException) -> int:

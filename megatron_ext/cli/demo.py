@@ -9,8 +9,8 @@ from pathlib import Path
 from megatron_ext.cli import main
 from megatron_ext.files import StrPath
 from megatron_ext.preprocess.build import build_corpus
-from megatron_ext.run import metrics
-from megatron_ext.run.folder import RunFolder
+from megatron_ext.runfolder import metrics
+from megatron_ext.runfolder.folder import RunFolder
 
 _RECIPE = """--split 97,3,0 --seq-length 64 --num-layers 2 --hidden-size 96 --num-attention-heads 4
     --position-embedding-type rope --hidden-dropout 0 --attention-dropout 0

@@ -21,12 +21,13 @@ def _devices() -> str:
 
 
 def _megatron() -> None:
-    from megatron_ext.mcore import LOCATION, backend, compat
+    from megatron_ext.mcore import LOCATION
+    from megatron_ext.mcore.runtime import backend, workarounds
 
     print(f"\nMegatron from {LOCATION}\n`auto` would choose the {backend.describe(backend.choose('auto'))}")
-    compat.check_version()
+    workarounds.check_version()
     print("\nWork-arounds that initialize() and adapt() put in force:")
-    for workaround in compat.in_force():
+    for workaround in workarounds.in_force():
         print(f"- {workaround.name}: {workaround.fault}")
 
 

@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from megatron_ext.cli import parser_for, slurm_flags
+from megatron_ext.cli import parse, slurm_flags
 from megatron_ext.errors import ConfigError, CorpusError, whole
 from megatron_ext.launch.nodes import checked_port, find_nodes, gpu_count
 from megatron_ext.launch.supervisor import Supervisor
@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     args.script, *args.arguments = args.target[args.target[0] == "--" :]
-    recipe = parser_for("pretrain").parse_args(args.arguments) if args.script == "pretrain" else None
+    recipe = parse("pretrain", args.arguments) if args.script == "pretrain" else None
     if not recipe and not args.container_image and not os.path.isfile(args.script):
         raise ConfigError(f"there is no script {args.script}. Give a Python file, or the word pretrain.")
     if (args.stock and args.script == "pretrain") or (args.instant_data and not args.stock):

@@ -20,8 +20,8 @@ from megatron_ext.data.source import Source
 from megatron_ext.errors import ConfigError
 from megatron_ext.layout import Layout, check_multiple
 from megatron_ext.plan import Plan
-from megatron_ext.run import metrics, rebuild
-from megatron_ext.run.folder import RunFolder, read_manifest
+from megatron_ext.runfolder import metrics, rebuild
+from megatron_ext.runfolder.folder import RunFolder, read_manifest
 
 _LAYOUT = {
     "micro_batch_size": "micro_batch_size",

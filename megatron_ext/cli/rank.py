@@ -9,7 +9,7 @@ import traceback
 from typing import NoReturn
 
 from megatron_ext import signals
-from megatron_ext.cli import parser_for, status_of
+from megatron_ext.cli import parse, status_of
 from megatron_ext.errors import Error
 from megatron_ext.launch import channel
 from megatron_ext.launch.torchrun import NODE_VARIABLE
@@ -20,11 +20,11 @@ def _run(mode: str, script: str, arguments: list[str]) -> None:
     if script == "pretrain":
         from megatron_ext.cli import pretrain
 
-        pretrain.run(parser_for("pretrain").parse_args(arguments))
+        pretrain.run(parse("pretrain", arguments))
         return
     sys.path[0] = os.path.dirname(os.path.realpath(script))  # as Python does; a Megatron-LM checkout relies on it
     if mode != "script":
-        from megatron_ext.mcore import stock
+        from megatron_ext.mcore.stock import adapt as stock
 
         stock.adapt_in_place(instant_data=mode == "stock-instant")
     runpy.run_path(script, run_name="__main__")

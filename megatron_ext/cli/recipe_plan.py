@@ -65,7 +65,7 @@ def plan_from(args: argparse.Namespace, data_parallel_size: int | None) -> Plan:
 
 
 def _megatron_order(args: argparse.Namespace, lists: DataLists, plan: Plan, masks: dict[str, Any]) -> Source:
-    from megatron_ext.mcore.datasets import MegatronOrder
+    from megatron_ext.mcore.data.order import MegatronOrder
 
     if args.data_stage or args.data_weights or args.shuffle != "documents":
         raise ConfigError("Megatron's order has no --data-stage, --data-weights or --shuffle.")

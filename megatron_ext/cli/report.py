@@ -7,7 +7,7 @@ from typing import Any
 
 from megatron_ext.cli.figures import panels
 from megatron_ext.errors import ResumeError
-from megatron_ext.run import metrics
+from megatron_ext.runfolder import metrics
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

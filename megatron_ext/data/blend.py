@@ -14,7 +14,7 @@ from megatron_ext.corpus.reader import Corpus, common_tokenizer
 from megatron_ext.data.gpt import GPTDataset
 from megatron_ext.data.mixture import Mixture, whole_weights
 from megatron_ext.data.permutation import ORDER_VERSION
-from megatron_ext.data.source import Runs, Source, as_positions, groups
+from megatron_ext.data.source import Source, TokenRanges, as_positions, groups
 from megatron_ext.data.weights import by_rule, exact
 from megatron_ext.errors import ConfigError
 from megatron_ext.units import Duration
@@ -112,7 +112,7 @@ class Blend(Source):
             sources[places], within[places] = chosen, index + self._cursors[stage, chosen]
         return sources, within
 
-    def runs(self, positions: Ints, by_document: bool) -> Iterator[Runs]:
+    def runs(self, positions: Ints, by_document: bool) -> Iterator[TokenRanges]:
         sources, within = self.locate(positions)
         for number, places in groups(sources):
             name = self.names[number]

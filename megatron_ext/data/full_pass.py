@@ -7,7 +7,7 @@ import numpy as np
 from megatron_ext.corpus.pair import Ints
 from megatron_ext.corpus.reader import Corpus
 from megatron_ext.data.gpt import GPTDataset
-from megatron_ext.data.source import Readable, Runs, Source, groups
+from megatron_ext.data.source import Readable, Source, TokenRanges, groups
 
 
 class FullPass(Readable):
@@ -25,7 +25,7 @@ class FullPass(Readable):
     def corpora(self) -> dict[str, Corpus]:
         return self._corpora
 
-    def runs(self, positions: Ints, by_document: bool) -> Iterator[Runs]:
+    def runs(self, positions: Ints, by_document: bool) -> Iterator[TokenRanges]:
         for number, places in groups(np.searchsorted(self._starts, positions, "right") - 1):
             begins = (positions[places] - self._starts[number]) * self.seq_length
             yield self._parts[number].stored_runs(places, begins, by_document)

@@ -11,7 +11,7 @@ from megatron_ext.corpus.pair import Ints
 from megatron_ext.corpus.reader import Corpus
 from megatron_ext.data.masks import Masks
 from megatron_ext.data.permutation import ORDER_VERSION, derive, permute
-from megatron_ext.data.source import Runs, Source, describe_corpus, groups, ranges
+from megatron_ext.data.source import Source, TokenRanges, describe_corpus, groups, ranges
 from megatron_ext.data.stream import DocumentStream
 from megatron_ext.errors import ConfigError, CorpusError, one_of, whole
 
@@ -90,7 +90,7 @@ class GPTDataset(Source):
             return samples
         return permute(samples, len(self), derive(self._key, epoch, 0), inverse=inverse)
 
-    def runs(self, positions: Ints, by_document: bool) -> Iterator[Runs]:
+    def runs(self, positions: Ints, by_document: bool) -> Iterator[TokenRanges]:
         epochs, samples = np.divmod(positions, len(self))
         for epoch, places in groups(epochs):
             begins = self._permute(samples[places], epoch) * self.seq_length
@@ -99,21 +99,21 @@ class GPTDataset(Source):
                 continue
             for first in range(0, len(places), _WINDOWS):
                 windows, *rest = self._stream(epoch).cut(begins[first : first + _WINDOWS], self.seq_length + 1)
-                yield Runs(self.name, self.corpus.pair, places[first + windows], *rest)
+                yield TokenRanges(self.name, self.corpus.pair, places[first + windows], *rest)
 
-    def stored_runs(self, rows: Ints, begins: Ints, by_document: bool) -> Runs:
+    def stored_runs(self, rows: Ints, begins: Ints, by_document: bool) -> TokenRanges:
         """The samples that begin at tokens `begins` of the corpus in its stored order, cut off at its end."""
         pair, tokens = self.corpus.pair, self.corpus.token_range
         low = begins + tokens.start
         high = np.minimum(low + self.seq_length + 1, tokens.stop)
         if not by_document:
-            return Runs(self.name, pair, rows, np.zeros_like(rows), low, high - low, None)
+            return TokenRanges(self.name, pair, rows, np.zeros_like(rows), low, high - low, None)
         windows, documents = ranges(*pair.document_at(np.stack([low, high - 1])))
         starts, lengths = pair.spans(documents)
         windows, documents, starts, lengths = (array[lengths > 0] for array in (windows, documents, starts, lengths))
         offsets = np.maximum(starts, low[windows])
         counts = np.minimum(starts + lengths, high[windows]) - offsets
-        return Runs(self.name, pair, rows[windows], offsets - low[windows], offsets, counts, documents)
+        return TokenRanges(self.name, pair, rows[windows], offsets - low[windows], offsets, counts, documents)
 
     def corpora(self) -> dict[str, Corpus]:
         return {self.name: self.corpus}

@@ -15,7 +15,7 @@ from megatron_ext.data.masks import Masks
 from megatron_ext.errors import ConfigError
 
 
-class Runs(NamedTuple):
+class TokenRanges(NamedTuple):
     """Runs of consecutive tokens in one corpus, and their places in a batch."""
 
     source: str
@@ -51,7 +51,7 @@ class Readable(ABC):
         """Samples in one epoch."""
 
     @abstractmethod
-    def runs(self, positions: Ints, by_document: bool) -> Iterator[Runs]:
+    def runs(self, positions: Ints, by_document: bool) -> Iterator[TokenRanges]:
         """Where the samples at `positions` lie; `by_document` cuts the runs at document boundaries."""
 
     @abstractmethod

@@ -13,10 +13,10 @@ import torch.distributed as dist
 from megatron_ext.errors import ConfigError, whole
 from megatron_ext.step import nested
 from megatron_ext.step.gradients import Replicas, discarding, local_gradients
+from megatron_ext.step.metric_sums import MetricSums, mean
 from megatron_ext.step.policy import StepPolicy, Update, by_name
-from megatron_ext.step.tally import Tally, mean
 
-_tallies: weakref.WeakKeyDictionary[torch.nn.Module, Tally] = weakref.WeakKeyDictionary()
+_tallies: weakref.WeakKeyDictionary[torch.nn.Module, MetricSums] = weakref.WeakKeyDictionary()
 _default_policies: weakref.WeakKeyDictionary[torch.optim.Optimizer, StepPolicy] = weakref.WeakKeyDictionary()
 
 
@@ -53,7 +53,7 @@ def train_step(
     }
     replicas, rows, size = Replicas(model, group), nested.count_rows(batch), whole("micro_batch_size", micro_batch_size)
     work, samples, total = _share_out(replicas, batch, rows, size, count)
-    tally = _tallies.setdefault(model, Tally(replicas.device, replicas.group, replicas.size > 1))
+    tally = _tallies.setdefault(model, MetricSums(replicas.device, replicas.group, replicas.size > 1))
     tally.clear()
     for each in optimizers.values():
         each.zero_grad()

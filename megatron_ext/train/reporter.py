@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ext.errors import ConfigError
-from megatron_ext.run.metrics import MetricsLog
+from megatron_ext.runfolder.metrics import MetricsLog
 from megatron_ext.step.policy import Update
 
 

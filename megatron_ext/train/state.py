@@ -10,12 +10,12 @@ from megatron_ext import installs
 from megatron_ext.batch import BatchSchedule
 from megatron_ext.errors import ConfigError, ResumeError
 from megatron_ext.files import digest_of
-from megatron_ext.mcore import checkpoint
-from megatron_ext.mcore.chunks import STRETCHING, architecture
+from megatron_ext.mcore.checkpoint import tensors as checkpoint
+from megatron_ext.mcore.model.chunks import STRETCHING, architecture
 from megatron_ext.parallel import World
 from megatron_ext.plan import Plan
-from megatron_ext.run.folder import RunFolder
-from megatron_ext.run.history import History
+from megatron_ext.runfolder.folder import RunFolder
+from megatron_ext.runfolder.history import History
 from megatron_ext.step.policy import StepPolicy
 from megatron_ext.train import store
 from megatron_ext.train.reporter import Reporter

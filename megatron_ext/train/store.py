@@ -11,7 +11,7 @@ from typing import Any
 from megatron_ext.errors import ResumeError, TrainingError
 from megatron_ext.files import sync
 from megatron_ext.parallel import World
-from megatron_ext.run.folder import MANIFEST, RunFolder, describe_file, read_manifest
+from megatron_ext.runfolder.folder import MANIFEST, RunFolder, describe_file, read_manifest
 
 
 def newest_whole(

@@ -15,17 +15,18 @@ from megatron_ext import signals
 from megatron_ext.errors import ConfigError, whole
 from megatron_ext.files import StrPath
 from megatron_ext.loading.loaders import EvaluationSet, build_loaders
-from megatron_ext.mcore import backend, chunks
-from megatron_ext.mcore import optimizer as optimizers
-from megatron_ext.mcore.calculator import register_microbatch_calculator
-from megatron_ext.mcore.groups import seed_step
-from megatron_ext.mcore.learning_rate import LearningRate, LRSchedule
-from megatron_ext.mcore.schedulers import NonPipelineScheduler, PipelineScheduler
+from megatron_ext.mcore.model import chunks
+from megatron_ext.mcore.optim import optimizer as optimizers
+from megatron_ext.mcore.optim.learning_rate import LearningRate, LRSchedule
+from megatron_ext.mcore.runtime import backend
+from megatron_ext.mcore.runtime.groups import seed_step
+from megatron_ext.mcore.schedule.calculator import register_microbatch_calculator
+from megatron_ext.mcore.schedule.schedulers import NonPipelineScheduler, PipelineScheduler
 from megatron_ext.parallel import World
 from megatron_ext.plan import Plan
-from megatron_ext.run.folder import RunFolder
+from megatron_ext.runfolder.folder import RunFolder
+from megatron_ext.step.metric_sums import mean
 from megatron_ext.step.policy import StepPolicy, by_name
-from megatron_ext.step.tally import mean
 from megatron_ext.train.reporter import Evaluation, Reporter, StepResult
 from megatron_ext.train.state import RunState
 

@@ -75,7 +75,7 @@ def test_a_hung_rank_ends_in_a_time_out_with_its_stack(corpus):
     Path("s.py").write_text(
         f"""
 import time, megatron_ext as mx
-from megatron_ext.mcore.forward import gpt_forward_step
+from megatron_ext.mcore.schedule.forward import gpt_forward_step
 world = mx.initialize(mx.Layout(), timeout_minutes=0.25)
 def stuck_here(batches, model):
     time.sleep(300 * world.rank)

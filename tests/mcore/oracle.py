@@ -25,7 +25,7 @@ def shards(chunks, value):
     from megatron.core.dist_checkpointing.dict_utils import nested_values
     from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 
-    from megatron_ext.mcore.chunks import sharded_weights
+    from megatron_ext.mcore.model.chunks import sharded_weights
 
     found = []
     for entry in nested_values([sharded_weights(chunk) for chunk in chunks]):
@@ -49,7 +49,7 @@ def assemble(pieces):
 
 def in_one_process(samples, options):
     """No scheduler and no DDP: the sum of all unmasked losses over their count."""
-    from megatron_ext.mcore.chunks import unwrap
+    from megatron_ext.mcore.model.chunks import unwrap
 
     model = unwrap(mx.build_gpt(mx.initialize(mx.Layout()), **{**MODEL, **options})[0])
     losses = [model(s["tokens"], s["position_ids"], None, labels=s["labels"]) * s["loss_mask"] for s in samples]
@@ -60,9 +60,9 @@ def in_one_process(samples, options):
 
 
 def on_layout(layout, samples, options, seq_length=16, without=None, **scheduler_options):
-    from megatron_ext.mcore import compat
+    from megatron_ext.mcore.runtime import workarounds
 
-    compat.applied.add(without)
+    workarounds.applied.add(without)
     world = mx.initialize(layout)
     model = mx.build_gpt(world, **{**MODEL, **options})
     mx.register_microbatch_calculator(mx.BatchSchedule.constant(len(samples)), 1, world.data_size)

@@ -6,8 +6,8 @@ import torch
 
 import megatron_ext as mx
 from megatron_ext import installs
-from megatron_ext.mcore.chunks import unwrap
-from megatron_ext.mcore.forward import gpt_forward_step
+from megatron_ext.mcore.model.chunks import unwrap
+from megatron_ext.mcore.schedule.forward import gpt_forward_step
 from megatron_ext.testing import run_on_ranks
 from tests.helpers import column, on_gpus, pretrain
 from tests.mcore.oracle import MODEL, assert_equal_to, in_one_process, on_layout, relative_error, rows, shards
@@ -157,8 +157,8 @@ def test_our_checkpoints_load_in_megatrons_own_layers(options, tmp_path):
         from megatron.core import dist_checkpointing
         from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 
-        from megatron_ext.mcore import checkpoint
-        from megatron_ext.mcore.chunks import sharded_weights
+        from megatron_ext.mcore.checkpoint import tensors as checkpoint
+        from megatron_ext.mcore.model.chunks import sharded_weights
 
         world = mx.initialize(mx.Layout())
         ours = unwrap(mx.build_gpt(world, **MODEL, **options)[0])
@@ -210,7 +210,7 @@ def test_attention_with_dropout_is_the_same_attention():
     def run():
         from megatron.core.transformer import TransformerConfig
 
-        from megatron_ext.mcore.layers import Attention
+        from megatron_ext.mcore.model.layers import Attention
 
         mx.initialize(mx.Layout())
         config = TransformerConfig(num_layers=1, hidden_size=32, num_attention_heads=4)

@@ -14,7 +14,7 @@ import torch
 
 import megatron_ext as mx
 from megatron_ext.mcore import VERSION
-from megatron_ext.run.folder import RunFolder
+from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.testing import run_on_ranks
 from tests.helpers import ROOT, process, words
 from tests.launch.support import Launched, wait_for
@@ -46,7 +46,7 @@ def stock(ranks, *flags, plan=None):
     """Run the example on ranks that are up already, and return all that they print."""
 
     def run():
-        from megatron_ext.mcore import stock
+        from megatron_ext.mcore.stock import adapt as stock
 
         if plan:
             mx.adapt = lambda pretrain: stock.adapt(pretrain, plan)

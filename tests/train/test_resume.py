@@ -6,7 +6,7 @@ import pytest
 
 import megatron_ext as mx
 from megatron_ext.files import digest_of
-from megatron_ext.run.folder import describe_file, read_manifest
+from megatron_ext.runfolder.folder import describe_file, read_manifest
 from megatron_ext.testing import run_on_ranks
 from tests.helpers import TINY, column, files_in, on_gpus, pretrain, random_documents, records, write_corpus
 from tests.mcore.oracle import MODEL

@@ -1,0 +1,1 @@
+"""Weights and optimizer state in Megatron's distributed checkpoint format."""

@@ -1,0 +1,1 @@
+"""Megatron's own sample order, and our datasets in Megatron's contract."""

@@ -1,0 +1,1 @@
+"""The model: its configuration, the local layers, and looking inside its chunks."""

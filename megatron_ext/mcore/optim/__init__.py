@@ -1,0 +1,1 @@
+"""Megatron's optimizers and its learning-rate scheduler."""

@@ -1,0 +1,1 @@
+"""Getting Megatron running: process groups, the back end, work-arounds and CPU mode."""

@@ -1,0 +1,130 @@
+"""`initialize`: torch.distributed and Megatron's process groups for a layout."""
+
+import atexit
+import logging
+import math
+import os
+import re
+import warnings
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from megatron.core import num_microbatches_calculator, parallel_state, tensor_parallel
+
+from megatron_ext import installs, parallel
+from megatron_ext.data.permutation import derive
+from megatron_ext.errors import ConfigError, whole
+from megatron_ext.layout import Layout
+from megatron_ext.mcore.runtime import backend, workarounds
+from megatron_ext.mcore.runtime import cpu as cpu_mode
+from megatron_ext.parallel import World
+
+_IDLE_NOTES = (
+    r"`torch\.distributed\.\w+` is deprecated",
+    "full scope is deprecated",
+    "GPTModel (IS DEPRECATED|was called without)",
+    "MimoModelConfig is experimental",
+    "full_param_layout not provided",
+    r"without metadata\['checkpoint_version'\]",
+)
+
+
+def initialize(layout: Layout, *, cpu: bool | None = None, timeout_minutes: float = 10, seed: int = 1234) -> World:
+    """CUDA and NCCL, unless `cpu` is true or the job was started by `launch --cpu`. Another call starts anew.
+
+    `seed` seeds torch and Megatron alike on all replicas, for a model that the script builds itself.
+    """
+    if not isinstance(layout, Layout):
+        raise ConfigError(f"initialize needs a Layout, not {layout!r}.")
+    if not 0 < timeout_minutes < math.inf:
+        raise ConfigError(f"timeout_minutes must be above 0, not {timeout_minutes}.")
+    whole("seed", seed, 0)
+    size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    data_size = layout.data_parallel_size(size)
+    workarounds.apply()
+    _quieten()
+    device = _cpu() if (installs.cpu_requested() if cpu is None else cpu) else _gpu()
+    timeout = timedelta(minutes=timeout_minutes)
+    if not dist.is_initialized():
+        alone = {} if "WORLD_SIZE" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout, **alone)  # type: ignore[arg-type]
+        atexit.register(_leave)
+    if parallel_state.is_initialized():
+        parallel_state.destroy_model_parallel()
+        num_microbatches_calculator.destroy_num_microbatches_calculator()
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tensor,
+        pipeline_model_parallel_size=layout.pipeline,
+        virtual_pipeline_model_parallel_size=layout.virtual if layout.virtual > 1 else None,
+        context_parallel_size=layout.context,
+        expert_model_parallel_size=layout.expert,
+        distributed_timeout_minutes=timeout_minutes,
+    )
+    parallel.current = world = World(
+        layout=layout,
+        device=device,
+        rank=dist.get_rank(),
+        size=size,
+        data_rank=parallel_state.get_data_parallel_rank(),
+        data_size=data_size,
+        tensor_rank=parallel_state.get_tensor_model_parallel_rank(),
+        pipeline_rank=parallel_state.get_pipeline_model_parallel_rank(),
+        context_rank=parallel_state.get_context_parallel_rank(),
+        tensor_group=parallel_state.get_tensor_model_parallel_group(),
+        data_group=parallel_state.get_data_parallel_group(),
+        timeout_minutes=timeout_minutes,
+    )
+    _seed(seed, world.pipeline_rank)
+    return world
+
+
+def seed_step(world: World, seed: int, step: int) -> None:
+    """Seed torch and Megatron's tracker from the step alone, so that a checkpoint needs no random state."""
+    _seed(seed, step, world.pipeline_rank, world.data_rank, world.context_rank)
+
+
+def _seed(*parts: int) -> None:
+    value = derive(*parts) >> 2
+    torch.default_generator.manual_seed(value)
+    tensor_parallel.model_parallel_cuda_manual_seed(value)
+
+
+def _quieten() -> None:
+    """Drop the notes that every rank would print, and on which no user can act."""
+    for message in _IDLE_NOTES:
+        warnings.filterwarnings("ignore", f".*{message}")
+    for name in ("models.gpt.gpt_model", "distributed.distributed_data_parallel", "optimizer.distrib_optimizer"):
+        logging.getLogger(f"megatron.core.{name}").addFilter(_worth_saying)
+
+
+def _worth_saying(record: logging.LogRecord) -> bool:
+    return not any(re.search(note, record.getMessage()) for note in _IDLE_NOTES)
+
+
+def _cpu() -> torch.device:
+    if backend.has_transformer_engine() or backend.has_apex():
+        raise ConfigError(
+            "Megatron has imported CUDA-only libraries (Transformer Engine or Apex). For CPU mode, start the script "
+            f"with `megatron-ext launch --cpu`, or set {installs.CPU_VARIABLE}=1."
+        )
+    cpu_mode.enable()
+    return cpu_mode.CPU
+
+
+def _gpu() -> torch.device:
+    if not torch.cuda.is_available():
+        raise ConfigError(
+            "there is no CUDA device. For CPU ranks, use `megatron-ext launch --cpu`, or initialize(..., cpu=True)."
+        )
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if index >= (count := torch.cuda.device_count()):
+        raise ConfigError(f"local rank {index} has no GPU: this node shows {count}. Start at most {count} ranks on it.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _leave() -> None:
+    """gloo's threads abort a process that exits with groups alive. NCCL's teardown could block after a failure."""
+    if dist.is_initialized() and dist.get_backend() == "gloo":
+        dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""One step: the microbatch calculator and the forward-backward schedules."""

@@ -1,0 +1,1 @@
+"""Running an unchanged Megatron script, with rampup and our datasets."""

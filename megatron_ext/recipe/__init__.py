@@ -1,0 +1,1 @@
+"""The built-in GPT recipe: typed options, and the plan, layout, model and optimizer that they describe."""
