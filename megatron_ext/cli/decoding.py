@@ -1,48 +1,56 @@
 """Showing tokens as text, for `inspect` and `trace`."""
 
-import argparse
 import re
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from megatron_ext.corpus.reader import Corpus
 from megatron_ext.errors import ConfigError
+from megatron_ext.options import Options, option
 from megatron_ext.preprocess.tokenizers import Tokenizer, TokenizerSpec
 
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--tokenizer", help="for decoding (default: the one in the corpus's sidecar)")
-    parser.add_argument("--merge-file", help="GPT-2's merges; --tokenizer is then its vocabulary file")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+@dataclass(frozen=True, kw_only=True)
+class DecodingOptions(Options):
+    """How a command shows documents."""
+
+    tokenizer: str | None = option(None, "decode with this tokenizer, not the one that the corpus's sidecar names")
+    merge_file: str | None = option(None, "GPT-2's merges; --tokenizer is then its vocabulary file", metavar="PATH")
+    json: bool = option(False, "print one JSON object")
+
+
+def can_decode(corpus: Corpus, options: DecodingOptions) -> bool:
+    """Whether the options or the corpus name a tokenizer."""
+    return bool(options.tokenizer or corpus.tokenizer)
+
+
+def decode(corpus: Corpus, tokens: NDArray[np.number], options: DecodingOptions) -> str:
+    """The text of some tokens of `corpus`. A tokenizer that did not make the corpus is refused."""
+    recorded = corpus.tokenizer
+    if options.tokenizer:
+        tokenizer = _load(options.tokenizer, options.merge_file)
+    elif recorded:
+        tokenizer = _load(recorded["name"], recorded.get("merge_file"))
+    else:
+        raise ConfigError(f"{corpus.prefix} has no sidecar that names its tokenizer. Give --tokenizer.")
+    if recorded and "digest" in recorded and recorded["digest"] != tokenizer.vocabulary_digest:
+        raise ConfigError(f"{tokenizer.spec.name} is not the tokenizer with which {corpus.prefix} was made.")
+    ids = [int(token) for token in tokens.tolist()]
+    if not all(0 <= token < tokenizer.vocab_size for token in ids):
+        raise ConfigError(f"{corpus.prefix} has tokens that {tokenizer.spec.name} does not have.")
+    return tokenizer.decode(ids)
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters escaped, so that a document cannot drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 @cache
 def _load(name: str, merge_file: str | None) -> Tokenizer:
     return TokenizerSpec(name, merge_file).load()
-
-
-def can_decode(corpus: Corpus, args: argparse.Namespace) -> bool:
-    return bool(args.tokenizer or corpus.tokenizer)
-
-
-def decode(corpus: Corpus, tokens: NDArray[Any], args: argparse.Namespace) -> str:
-    recorded = corpus.tokenizer or {}
-    if not can_decode(corpus, args):
-        raise ConfigError(f"{corpus.prefix} has no sidecar that names its tokenizer. Give --tokenizer.")
-    tokenizer = (
-        _load(args.tokenizer, args.merge_file)
-        if args.tokenizer
-        else _load(recorded["name"], recorded.get("merge_file"))
-    )
-    if recorded.get("digest", tokenizer.vocabulary_digest) != tokenizer.vocabulary_digest:
-        raise ConfigError(f"{tokenizer.spec.name} is not the tokenizer with which {corpus.prefix} was made.")
-    if len(tokens) and not 0 <= tokens.min() <= tokens.max() < tokenizer.vocab_size:
-        raise ConfigError(f"{corpus.prefix} has tokens that {tokenizer.spec.name} does not have.")
-    return tokenizer.decode([int(token) for token in tokens.tolist()])
-
-
-def printable(text: str) -> str:
-    """A document must not be able to drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)

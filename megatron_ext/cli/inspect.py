@@ -1,76 +1,91 @@
 """megatron-ext inspect"""
 
-import argparse
 import json
-from typing import Any
+import math
+from dataclasses import dataclass
 
-import numpy as np
+import msgspec
 
-from megatron_ext.cli import decoding
-from megatron_ext.corpus.pair import CHUNK
+from megatron_ext.cli.decoding import DecodingOptions, can_decode, decode, printable
+from megatron_ext.corpus.lengths import Lengths, document_lengths
 from megatron_ext.corpus.reader import Corpus
 from megatron_ext.errors import ConfigError
+from megatron_ext.options import Options, argument, group, option
+
+_LONGEST_BAR = 40
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prefix", metavar="PREFIX")
-    parser.add_argument(
-        "--documents", nargs="+", type=int, default=[], metavar="N", help="show these, decoded if possible"
-    )
-    decoding.configure(parser)
+@dataclass(frozen=True, kw_only=True)
+class InspectOptions(Options):
+    prefix: str = argument("the corpus: the path of its .bin and .idx without the ending", metavar="PREFIX")
+    documents: tuple[int, ...] = option((), "show the documents with these numbers, decoded if possible", metavar="N")
+    decoding: DecodingOptions = group(DecodingOptions, "Output")
 
 
-def _lengths(corpus: Corpus) -> dict[str, Any]:
-    """The extremes, and a histogram with a bin for each power of two."""
-    bins, shortest, longest = np.zeros(64, np.int64), corpus.num_tokens, 0
-    for start in range(0, len(corpus), CHUNK):
-        lengths = corpus.pair.spans(np.arange(start, min(start + CHUNK, len(corpus))))[1]
-        bins += np.bincount(np.frexp(lengths)[1], minlength=64)
-        shortest, longest = min(shortest, int(lengths.min())), max(longest, int(lengths.max()))
-    used = range(shortest.bit_length(), longest.bit_length() + 1)
-    histogram = [{"from": (1 << n) // 2, "to": (1 << n) - 1, "documents": int(bins[n])} for n in used]
-    return {
-        "shortest": shortest,
-        "longest": longest,
-        "mean": corpus.num_tokens / max(1, len(corpus)),
-        "histogram": histogram,
-    }
+OPTIONS = InspectOptions
 
 
-def _document(corpus: Corpus, number: int, args: argparse.Namespace) -> dict[str, Any]:
-    try:
-        tokens = corpus[number]
-    except IndexError as error:
-        raise ConfigError(str(error)) from None
-    text = decoding.decode(corpus, tokens, args) if decoding.can_decode(corpus, args) else None
-    return {"document": number, "tokens": tokens.tolist(), "text": text}
+class _Document(msgspec.Struct):
+    """A document to show, as `--json` prints it."""
+
+    document: int
+    tokens: list[int]
+    text: str | None
 
 
-def run(args: argparse.Namespace) -> None:
-    corpus = Corpus(args.prefix)
+def run(options: InspectOptions) -> None:
+    corpus = Corpus(options.prefix)
+    facts = _facts(corpus)
+    lengths = document_lengths(corpus.pair)
+    documents = [_document(corpus, number, options.decoding) for number in options.documents]
+    if options.decoding.json:
+        print(json.dumps(msgspec.to_builtins({**facts, "lengths": lengths, "shown": documents})))
+        return
+    for name, value in facts.items():
+        if value is None:
+            value = "not recorded"
+        print(f"{name:<10} {printable(str(value))}")
+    _print_lengths(lengths)
+    for document in documents:
+        _print_document(document)
+
+
+def _facts(corpus: Corpus) -> dict[str, str | int | None]:
     header = corpus.pair.header
-    facts = {
+    return {
         "prefix": corpus.prefix,
         "format": header.dialect,
         "dtype": header.dtype.name,
         "documents": header.documents,
         "sequences": header.sequences,
         "tokens": header.tokens,
-        "tokenizer": corpus.tokenizer and corpus.tokenizer["name"],
+        "tokenizer": corpus.tokenizer["name"] if corpus.tokenizer else None,
         "eod_token": corpus.eod_token,
     }
-    lengths, shown = _lengths(corpus), [_document(corpus, number, args) for number in args.documents]
-    if args.json:
-        print(json.dumps({**facts, "lengths": lengths, "shown": shown}))
-        return
-    for name, value in facts.items():
-        print(f"{name:<10} {'not recorded' if value is None else decoding.printable(str(value))}")
-    print(f"lengths    {lengths['shortest']} to {lengths['longest']}, mean {lengths['mean']:.1f}")
-    most = max(1, *(each["documents"] for each in lengths["histogram"]))
-    for each in lengths["histogram"]:
-        print(
-            f"{each['from']:>10} to {each['to']:<9} {each['documents']:>12} {'#' * -(-40 * each['documents'] // most)}"
-        )
-    for each in shown:
-        print(f"\n--- document {each['document']}, {len(each['tokens'])} tokens")
-        print(each["tokens"] if each["text"] is None else decoding.printable(each["text"]))
+
+
+def _document(corpus: Corpus, number: int, options: DecodingOptions) -> _Document:
+    try:
+        tokens = corpus[number]
+    except IndexError as error:
+        raise ConfigError(str(error)) from None
+    text = None
+    if can_decode(corpus, options):
+        text = decode(corpus, tokens, options)
+    return _Document(number, tokens.tolist(), text)
+
+
+def _print_lengths(lengths: Lengths) -> None:
+    print(f"lengths    {lengths.shortest} to {lengths.longest}, mean {lengths.mean:.1f}")
+    fullest = max(1, *(row.documents for row in lengths.histogram))
+    for row in lengths.histogram:
+        bar = "#" * math.ceil(_LONGEST_BAR * row.documents / fullest)
+        print(f"{row.shortest:>10} to {row.longest:<9} {row.documents:>12} {bar}")
+
+
+def _print_document(document: _Document) -> None:
+    print(f"\n--- document {document.document}, {len(document.tokens)} tokens")
+    if document.text is None:
+        print(document.tokens)
+    else:
+        print(printable(document.text))

@@ -18,7 +18,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--source", help="the document's source, if there are several")
     parser.add_argument("--decode", action="store_true", help="with --step: show the text")
-    decoding.configure(parser)
+    parser.add_argument("--tokenizer", help="for decoding (default: the one in the corpus's sidecar)")
+    parser.add_argument("--merge-file", help="GPT-2's merges; --tokenizer is then its vocabulary file")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
     plan_sources.configure(parser)
 
 
@@ -29,7 +31,9 @@ def _step(found: Found, args: argparse.Namespace) -> dict[str, Any]:
     for position, spans in zip(plan.positions(args.step), plan.documents(args.step), strict=True):
         parts: list[dict[str, Any]] = [span._asdict() for span in spans]
         for part, (source, document, start, stop) in zip(parts, spans, strict=True) if args.decode else ():
-            part["text"] = decoding.decode(files[source], files[source][document][start:stop], args)
+            part["text"] = decoding.decode(
+                files[source], files[source][document][start:stop], decoding.DecodingOptions.from_values(vars(args))
+            )
         samples.append({"position": position, "documents": parts})
     return {"step": args.step, "samples": samples}
 
