@@ -112,7 +112,7 @@ class BatchSchedule:
     def _stage(self, consumed: int) -> int:
         return bisect_right(self.table, (whole("consumed_samples", consumed, 0), math.inf)) - 1
 
-    def stretches(self, consumed: int = 0, until: int | None = None) -> Iterator[BatchStage]:
+    def stages_from(self, consumed: int = 0, until: int | None = None) -> Iterator[BatchStage]:
         """The steps from `consumed` on; with `until`, those that end at or before that count."""
         while True:
             stage = self._stage(consumed)
@@ -129,11 +129,11 @@ class BatchSchedule:
 
     def steps_in(self, samples: int, consumed: int = 0) -> int:
         """How many whole batches lie between `consumed` and `samples`."""
-        return sum(stretch.steps or 0 for stretch in self.stretches(consumed, samples))
+        return sum(stretch.steps or 0 for stretch in self.stages_from(consumed, samples))
 
     def consumed_after(self, steps: int) -> int:
         """The samples consumed by the first `steps` steps."""
-        for stretch in self.stretches():
+        for stretch in self.stages_from():
             if stretch.steps is None or steps <= stretch.steps:
                 break
             steps -= stretch.steps

@@ -52,7 +52,7 @@ class Layout:
     def check_batch(self, batch: BatchSchedule, data_parallel_size: int, consumed: int = 0) -> None:
         """Refuse now any batch size still to come that this layout cannot run."""
         step = batch.steps_in(consumed) + 1
-        for stretch in batch.stretches(consumed):
+        for stretch in batch.stages_from(consumed):
             self.check_size(stretch.size, data_parallel_size, f"at step {step}")
             step += stretch.steps or 0
 

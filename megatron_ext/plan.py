@@ -7,6 +7,7 @@ from typing import Any
 
 from megatron_ext.batch import BatchSchedule
 from megatron_ext.corpus.reader import Corpus, common_tokenizer
+from megatron_ext.data.description import PlanDescription, to_json
 from megatron_ext.data.source import Source, Span
 from megatron_ext.errors import ConfigError, CorpusError, whole
 from megatron_ext.units import Duration
@@ -99,14 +100,20 @@ class Plan:
     def with_batch(self, batch: BatchSchedule) -> "Plan":
         return Plan(self.data, batch, self.length, valid=self.valid, test=self.test)
 
+    @property
+    def description(self) -> PlanDescription:
+        """Everything that decides the samples of each step."""
+        return PlanDescription(
+            data=self.data.description,
+            batch=self.batch.table,
+            length=self.length,
+            valid={name: data.description for name, data in self.valid.items()},
+            test={name: data.description for name, data in self.test.items()},
+        )
+
     def describe(self) -> dict[str, Any]:
-        return {
-            "data": self.data.describe(),
-            "batch": [list(point) for point in self.batch.table],
-            "length": self.length,
-            "valid": {name: data.describe() for name, data in self.valid.items()},
-            "test": {name: data.describe() for name, data in self.test.items()},
-        }
+        """`description` as JSON."""
+        return to_json(self.description)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Plan) and self.describe() == other.describe()

@@ -17,7 +17,7 @@ class Epochs:
 
     def end(self, start: int) -> int:
         """The count after the epoch that begins at `start`. Padding counts as consumed, and dropped samples do not."""
-        whole = start + sum(each.size * (each.steps or 0) for each in self.batch.stretches(start, start + self.size))
+        whole = start + sum(each.size * (each.steps or 0) for each in self.batch.stages_from(start, start + self.size))
         if self.remainder == "keep" or whole == start + self.size:
             return start + self.size
         end = whole + self.batch.size_at(whole) * (self.remainder == "pad")
@@ -41,7 +41,7 @@ class Epochs:
 
     def stretches(self, start: int, consumed: int) -> tuple[list[BatchStage], int]:
         """What is left of the epoch that began at `start`: its whole batches, and the samples in a partial one."""
-        stretches = list(self.batch.stretches(consumed, start + self.size))
+        stretches = list(self.batch.stages_from(consumed, start + self.size))
         rest = start + self.size - consumed - sum(each.size * (each.steps or 0) for each in stretches)
         return stretches, 0 if self.remainder == "drop" else max(0, rest)
 

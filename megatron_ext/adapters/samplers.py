@@ -60,7 +60,7 @@ class MegatronSampler(Sampler[list[int]]):
         self._consumed = whole("consumed_samples", consumed_samples, 0)
         if self.repeat:
             self.epoch, self._start = self.epochs.locate(consumed_samples)
-            done = self.epochs.batch.stretches(self._start, consumed_samples)
+            done = self.epochs.batch.stages_from(self._start, consumed_samples)
             if self._start + sum(each.size * (each.steps or 0) for each in done) != consumed_samples:
                 raise ConfigError(
                     f"no global batch ends at {consumed_samples} samples, so the epochs' ends are unknown. If the "

@@ -50,7 +50,7 @@ def _summary(found: Found, args: argparse.Namespace, ranks: int | None, nproc: i
         batch = layout.running_batch(plan.batch, layout.data_parallel_size(ranks), True)
         plan = plan.with_batch(batch.after(plan.batch, found.consumed))
     stages, step = [], 1
-    for consumed, size, steps in plan.batch.stretches(0, plan.samples):
+    for consumed, size, steps in plan.batch.stages_from(0, plan.samples):
         stages.append({"first_step": step, "steps": steps, "batch_size": size, "consumed_samples": consumed})
         step += steps or 0
     sources: list[dict[str, Any]] = []
@@ -112,7 +112,7 @@ def _plot(plan: Plan, path: str) -> None:
     if len(names) > 9:
         bands[f"{len(names) - 9} others"] = shares[:, largest[9:]].sum(1)
     with panels(path, ["global batch size", "share of the mixture"], "tokens") as (sizes, mixture):
-        stretches = list(plan.batch.stretches(0, plan.samples))
+        stretches = list(plan.batch.stages_from(0, plan.samples))
         starts = [*(each.consumed * plan.seq_length for each in stretches), plan.tokens]
         sizes.stairs([each.size for each in stretches], starts, baseline=None, linewidth=2)
         sizes.set_ylim(bottom=0)

@@ -1,13 +1,14 @@
 """The `Plan` that the flags of `pretrain` describe."""
 
 import argparse
+from dataclasses import fields
 from functools import partial
 from typing import Any
 
 from megatron_ext.batch import BatchSchedule
 from megatron_ext.cli.recipe_flags import at_most_one, require
 from megatron_ext.data.gpt import GPTDataset
-from megatron_ext.data.lists import DataLists, Listing
+from megatron_ext.data.lists import PARTS, DataLists, DataPaths, Listing
 from megatron_ext.data.source import Source
 from megatron_ext.errors import ConfigError, whole
 from megatron_ext.plan import Plan
@@ -40,16 +41,19 @@ def plan_from(args: argparse.Namespace, data_parallel_size: int | None) -> Plan:
     if not (name := at_most_one(args, *_LENGTHS)):
         raise ConfigError("give the run's length: --train-iters, --train-samples, --train-tokens or --train-epochs.")
     batch, length = batch_from(args, data_parallel_size), f"{getattr(args, name)} {_LENGTHS[name]}"
-    lists, masks = DataLists.from_flags(args), {option: getattr(args, option) for option in _MASKS}
+    lists, masks = (
+        DataLists.from_paths(DataPaths(**{each.name: getattr(args, each.name) for each in fields(DataPaths)})),
+        {option: getattr(args, option) for option in _MASKS},
+    )
     make = partial(GPTDataset, seq_length=args.seq_length, seed=args.seed, shuffle=args.shuffle, **masks)
     stages = [(_stage_start(at, batch), Listing.parse(words)) for at, *words in args.data_stage]
-    if args.data_weights and all(each.weights for each in (*filter(None, lists.listings), *dict(stages).values())):
+    if args.data_weights and all(each.weights for each in (*lists.listings.values(), *dict(stages).values())):
         raise ConfigError("--data-weights is a rule for lists without weights, and these have weights.")
     rule = args.data_weights or "tokens"
-    if (train := lists.blend(0, make, rule, stages)) is None:
+    if (train := lists.blend("train", make, rule, stages)) is None:
         raise ConfigError(f"the split {args.split!r} gives training no share.")
     valid, test = (
-        lists.blend(part, make, rule) if args.eval_iters or args.full_validation else None for part in (1, 2)
+        lists.blend(part, make, rule) if args.eval_iters or args.full_validation else None for part in PARTS[1:]
     )
     if valid is None and (args.full_validation or (args.eval_interval and args.eval_iters)):
         raise ConfigError(
@@ -69,7 +73,7 @@ def _megatron_order(args: argparse.Namespace, lists: DataLists, plan: Plan, mask
 
     if args.data_stage or args.data_weights or args.shuffle != "documents":
         raise ConfigError("Megatron's order has no --data-stage, --data-weights or --shuffle.")
-    listing = lists.listings[0] or Listing([], None)
+    listing = lists.listings["train"]
     # Megatron's order depends on the number of samples that its script asks for.
     samples = args.train_samples or (args.train_iters or 0) * plan.batch.final_size or plan.samples
     return MegatronOrder(

@@ -7,10 +7,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 from megatron_ext.corpus.pair import Ints
 from megatron_ext.corpus.reader import Corpus, common_tokenizer
+from megatron_ext.data.description import BlendDescription
 from megatron_ext.data.gpt import GPTDataset
 from megatron_ext.data.mixture import Mixture, whole_weights
 from megatron_ext.data.permutation import ORDER_VERSION
@@ -137,10 +139,7 @@ class Blend(Source):
             )
         return positions
 
-    def describe(self) -> dict[str, Any]:
-        return {
-            "kind": "blend",
-            "order_version": ORDER_VERSION,
-            "sources": [{"name": name, **source.describe()} for name, source in self.sources.items()],
-            "stages": [[at, weights] for at, weights in self.stages],
-        }
+    @property
+    def description(self) -> BlendDescription:
+        sources = tuple(replace(source.description, name=name) for name, source in self.sources.items())
+        return BlendDescription(ORDER_VERSION, sources, tuple((at, tuple(weights)) for at, weights in self.stages))

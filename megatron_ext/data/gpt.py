@@ -3,19 +3,20 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from megatron_ext.corpus.pair import Ints
 from megatron_ext.corpus.reader import Corpus
+from megatron_ext.data.description import CorpusDescription, GPTDescription, Shuffle
 from megatron_ext.data.masks import Masks
 from megatron_ext.data.permutation import ORDER_VERSION, derive, permute
-from megatron_ext.data.source import Source, TokenRanges, describe_corpus, groups, ranges
+from megatron_ext.data.source import Source, TokenRanges, groups, ranges
 from megatron_ext.data.stream import DocumentStream
 from megatron_ext.errors import ConfigError, CorpusError, one_of, whole
 
-SHUFFLES = ("documents", "samples", "none")
+SHUFFLES: tuple[Shuffle, ...] = get_args(Shuffle)
 _WINDOWS = 128  # samples laid out at once: their blocks stay within the processor's cache
 
 
@@ -33,7 +34,7 @@ class GPTDataset(Source):
         seq_length: int,
         *,
         seed: int = 1234,
-        shuffle: str = "documents",
+        shuffle: Shuffle = "documents",
         reset_position_ids: bool = False,
         reset_attention_mask: bool = False,
         eod_mask_loss: bool = False,
@@ -46,7 +47,9 @@ class GPTDataset(Source):
         if corpus.dtype.kind == "f":
             raise CorpusError(f"{corpus.prefix} stores {corpus.dtype} items. Convert it with `megatron-ext merge`.")
         self.corpus, self.seq_length = corpus, whole("seq_length", seq_length)
-        self.seed, self.shuffle = whole("seed", seed, 0), one_of("shuffle", shuffle, SHUFFLES)
+        self.seed = whole("seed", seed, 0)
+        one_of("shuffle", shuffle, SHUFFLES)
+        self.shuffle = shuffle
         self.masks = Masks.checked(
             corpus,
             eod_token,
@@ -134,16 +137,16 @@ class GPTDataset(Source):
             positions += (self._permute(samples, epoch, inverse=True) + epoch * len(self)).tolist()
         return sorted(position for position in positions if position < consumed)
 
-    def describe(self) -> dict[str, Any]:
-        return {
-            "kind": "gpt",
-            "order_version": ORDER_VERSION,
-            "corpus": describe_corpus(self.corpus),
-            "seq_length": self.seq_length,
-            "seed": self.seed,
-            "shuffle": self.shuffle,
+    @property
+    def description(self) -> GPTDescription:
+        return GPTDescription(
+            ORDER_VERSION,
+            CorpusDescription.of(self.corpus),
+            self.seq_length,
+            self.seed,
+            self.shuffle,
             **asdict(self.masks),
-        }
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_streams": {}}

@@ -4,10 +4,9 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, Protocol, Self, TypeAlias
 
 from megatron_ext.corpus.reader import Corpus, normal_prefix, parse_split
 from megatron_ext.data.blend import Blend, Weights
@@ -15,22 +14,86 @@ from megatron_ext.data.gpt import GPTDataset
 from megatron_ext.data.permutation import derive
 from megatron_ext.data.weights import by_rule
 from megatron_ext.errors import ConfigError
-from megatron_ext.files import StrPath
+from megatron_ext.files import StrPath, read_text
 
+Part: TypeAlias = Literal["train", "valid", "test"]
+"""One of the three parts into which Megatron splits its data."""
+
+PARTS: tuple[Part, ...] = ("train", "valid", "test")
 DEFAULT_SPLIT = "969,30,1"
-_KEYS = ("train", "valid", "test")
+_COMMENT = re.compile(r"(?<!\S)#[^\r\n]*")  # from a "#" that begins a word to the end of its line
 
 
-class Listing(NamedTuple):
+@dataclass(frozen=True)
+class DataPaths:
+    """Megatron's flags that name the data. Exactly one of the four ways of listing corpora must be used.
+
+    Attributes:
+        data_path: The words of one list, which `split` divides.
+        data_args_path: A text file with those words.
+        split: The shares of training, validation and test, as in "969,30,1".
+        train_data_path: The words of a list for training alone.
+        valid_data_path: The words of a list for validation, beside `train_data_path`.
+        test_data_path: The words of a list for the test, beside `train_data_path`.
+        per_split_data_args_path: A JSON file with those three lists.
+        mmap_bin_files: Whether to map the corpora into memory. If not, they are read with `pread`.
+    """
+
+    data_path: Sequence[str] | None = None
+    data_args_path: StrPath | None = None
+    split: str | None = None
+    train_data_path: Sequence[str] | None = None
+    valid_data_path: Sequence[str] | None = None
+    test_data_path: Sequence[str] | None = None
+    per_split_data_args_path: StrPath | None = None
+    mmap_bin_files: bool = True
+
+    def words_by_part(self) -> dict[Part, Sequence[str]]:
+        """Those of the training, validation and test lists that are given."""
+        lists = (self.train_data_path, self.valid_data_path, self.test_data_path)
+        return {part: words for part, words in zip(PARTS, lists, strict=True) if words}
+
+    def check_one_way(self) -> None:
+        """Refuse these paths unless they list corpora in exactly one way."""
+        separate = self.words_by_part()
+        ways = {
+            "--data-path": self.data_path,
+            "--data-args-path": self.data_args_path,
+            f"--{next(iter(separate), 'train')}-data-path": separate,
+            "--per-split-data-args-path": self.per_split_data_args_path,
+        }
+        given = [flag for flag, value in ways.items() if value]
+        if not given:
+            raise ConfigError(f"give exactly one of {', '.join(ways)}; got none.")
+        if len(given) > 1:
+            raise ConfigError(f"give exactly one of {', '.join(ways)}; got {' and '.join(given)}.")
+
+
+class Entry(NamedTuple):
+    """One mention of a corpus in a list. A corpus that is listed twice makes two sources."""
+
+    path: str
+    repeat: int  # how often the path came before in the list
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A list of corpora.
+
+    Attributes:
+        prefixes: The prefixes, as the user spelled them.
+        weights: A weight for each prefix, or None.
+    """
+
     prefixes: list[str]
     weights: list[float] | None
 
     @classmethod
-    def parse(cls, words: Sequence[str]) -> "Listing":
-        """Megatron's "weight prefix weight prefix", or prefixes alone."""
+    def parse(cls, words: Sequence[str]) -> Self:
+        """Read Megatron's "weight prefix weight prefix", or prefixes alone."""
         if len(words) == 1 and not _exists(words[0]) and _is_weight(words[0].partition(" ")[0]):
-            words = words[0].split()  # the whole list in one pair of quotes
-        if words and len(words) % 2 == 0 and all(map(_is_weight, words[::2])):
+            words = words[0].split()  # the whole list came in one pair of quotes
+        if words and len(words) % 2 == 0 and all(_is_weight(word) for word in words[::2]):
             return cls(list(words[1::2]), [float(word) for word in words[::2]])
         if not words or any(_is_weight(word) and not _exists(word) for word in words):
             raise ConfigError(
@@ -38,14 +101,167 @@ class Listing(NamedTuple):
             )
         return cls(list(words), None)
 
-    def entries(self) -> list[tuple[str, int]]:
-        """Each path, and how often it came before in the list."""
+    def entries(self) -> list[Entry]:
+        """An entry for each prefix, in order."""
         seen: Counter[str] = Counter()
-        keys = []
-        for path in map(normal_prefix, self.prefixes):
-            keys.append((path, seen[path]))
+        entries = []
+        for prefix in self.prefixes:
+            path = normal_prefix(prefix)
+            entries.append(Entry(path, seen[path]))
             seen[path] += 1
-        return keys
+        return entries
+
+
+class DatasetFactory(Protocol):
+    """Makes the dataset of one corpus: `GPTDataset`, with the job's other settings filled in by `partial`."""
+
+    def __call__(self, corpus: Corpus, /, *, pad_if_short: bool) -> GPTDataset: ...
+
+
+@dataclass
+class DataLists:
+    """The corpora of training, validation and test. Make one with `from_paths`.
+
+    Attributes:
+        listings: The list of each part that has one. With a `split`, all three parts have the same list.
+        split: The shares into which each corpus is divided, or None where each part has a list of its own.
+        split_is_default: Whether the user left `split` out.
+        mode: How the corpora are read.
+    """
+
+    listings: dict[Part, Listing]
+    split: str | None
+    split_is_default: bool = False
+    mode: Literal["mmap", "pread"] = "mmap"
+    _opened: dict[str, Corpus] = field(default_factory=dict)  # the parts of a corpus share its open files
+
+    @classmethod
+    def from_paths(cls, paths: DataPaths) -> Self:
+        """Read the lists, and the files that hold them. No corpus is opened yet."""
+        paths.check_one_way()
+        mode: Literal["mmap", "pread"] = "mmap" if paths.mmap_bin_files else "pread"
+        if paths.data_path:
+            listing = Listing.parse(paths.data_path)
+        elif paths.data_args_path:
+            listing = Listing.parse(_COMMENT.sub("", read_text(paths.data_args_path)).split())
+        else:
+            return cls(_separate_listings(paths), split=None, mode=mode)
+        listings = dict.fromkeys(PARTS, listing)
+        if paths.split:
+            return cls(listings, paths.split, mode=mode)
+        return cls(listings, DEFAULT_SPLIT, split_is_default=True, mode=mode)
+
+    def blend(
+        self, part: Part, make: DatasetFactory, rule: str = "tokens", stages: Sequence[tuple[str, Listing]] = ()
+    ) -> Blend | None:
+        """The data of one part.
+
+        Args:
+            part: "train", "valid" or "test".
+            make: Makes the dataset of each corpus.
+            rule: Weighs the corpora of a list that has no weights.
+            stages: Lists that take over later, each with its start, such as "8B tokens".
+
+        Returns:
+            A blend of the part's corpora, or None if the part has no data.
+        """
+        if not self._has(part):
+            return None
+        stages = [("0 samples", self.listings[part]), *stages]
+        datasets = self._datasets(part, make, [listing for _, listing in stages])
+        if not datasets:
+            return None
+        starts = [start for start, _ in stages]
+        if len(set(starts)) < len(starts):
+            raise ConfigError(f"two data stages start at the same point: {starts}.")
+        names = source_names(list(datasets))
+        sources = {names[entry]: dataset for entry, dataset in datasets.items()}
+        return Blend(sources, {start: _weights(listing, rule, names, sources) for start, listing in stages})
+
+    def _has(self, part: Part) -> bool:
+        if self.split is None:
+            return part in self.listings
+        return parse_split(self.split)[PARTS.index(part)] > 0
+
+    def _datasets(self, part: Part, make: DatasetFactory, listings: Sequence[Listing]) -> dict[Entry, GPTDataset]:
+        """A dataset for each entry of the lists that has documents for `part`."""
+        datasets = {}
+        for entry in dict.fromkeys(entry for listing in listings for entry in listing.entries()):
+            corpus = self._documents(entry.path, part)
+            if corpus is None:
+                continue
+            dataset = make(corpus, pad_if_short=part != "train")
+            if entry.repeat:  # a corpus that is listed twice must not run in step with itself
+                dataset.seed = derive(dataset.seed, entry.repeat) >> 12  # 52 bits, which any JSON reader keeps
+            datasets[entry] = dataset
+        return datasets
+
+    def _documents(self, path: str, part: Part) -> Corpus | None:
+        """The documents of a corpus that belong to `part`, if there are any."""
+        if path not in self._opened:
+            self._opened[path] = Corpus(path, mode=self.mode)
+        corpus = self._opened[path]
+        if self.split is None:
+            return corpus
+        number = PARTS.index(part)
+        if not self.split_is_default:
+            return corpus.split(self.split)[number]
+        # The user did not ask for these shares, so a corpus that is too small for one of them is no error.
+        edges = corpus.split_edges(self.split)
+        documents = corpus.select(edges[number], edges[number + 1])
+        if part != "train" and documents.num_tokens <= 1:
+            return None
+        return documents
+
+
+def source_names(entries: Sequence[Entry]) -> dict[Entry, str]:
+    """Name each source after its file; where those names clash, after its path. A repeat gets a number too."""
+    uses = Counter(os.path.basename(entry.path) for entry in entries if not entry.repeat)
+    names = {}
+    for entry in entries:
+        name = os.path.basename(entry.path)
+        if uses[name] != 1:
+            name = entry.path
+        if entry.repeat:
+            name += f"#{entry.repeat + 1}"
+        names[entry] = name
+    return names
+
+
+def _weights(listing: Listing, rule: str, names: Mapping[Entry, str], sources: Mapping[str, GPTDataset]) -> Weights:
+    """The weights of those entries of a list that became sources: the list's own, or else by `rule`."""
+    entries = listing.entries()
+    if listing.weights:
+        return {names[entry]: weight for entry, weight in zip(entries, listing.weights, strict=True) if entry in names}
+    return by_rule(rule, {names[entry]: sources[names[entry]].corpus for entry in entries if entry in names})
+
+
+def _separate_listings(paths: DataPaths) -> dict[Part, Listing]:
+    if paths.per_split_data_args_path:
+        lists = _read_per_split_file(paths.per_split_data_args_path)
+    else:
+        lists = paths.words_by_part()
+    if paths.split or "train" not in lists:
+        raise ConfigError("with a list for each split, the training list is needed, and --split has no meaning.")
+    return {part: Listing.parse(words) for part, words in lists.items()}
+
+
+def _read_per_split_file(path: StrPath) -> dict[Part, Sequence[str]]:
+    """The words of each list in Megatron's JSON file, where a list is an array or one string."""
+    lists: dict[Part, Sequence[str]] = {}
+    try:
+        content = json.loads(read_text(path))
+        if unknown := content.keys() - set(PARTS):
+            raise ValueError(f"it has the key {min(unknown)!r}")
+        for part in PARTS:
+            words = content.get(part)
+            if isinstance(words, str):
+                words = words.split()
+            if words:
+                lists[part] = [str(word) for word in words]
+    except (ValueError, AttributeError, TypeError, RecursionError) as error:
+        raise ConfigError(f'{path} must be a JSON object with "train", "valid" and "test" lists: {error}') from None
+    return lists
 
 
 def _exists(prefix: str) -> bool:
@@ -58,114 +274,3 @@ def _is_weight(word: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _read_text(path: StrPath) -> str:
-    """A small file of settings, as any editor saves it."""
-    try:
-        raw = Path(path).read_bytes()
-        return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeError:
-        raise ConfigError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-
-
-def _per_split_file(path: StrPath) -> list[list[str] | None]:
-    try:
-        lists = json.loads(_read_text(path))
-        if unknown := lists.keys() - set(_KEYS):
-            raise ValueError(f"it has the key {min(unknown)!r}")
-        given = (lists.get(key) for key in _KEYS)
-        return [each.split() if isinstance(each, str) else each and [str(word) for word in each] for each in given]
-    except (ValueError, AttributeError, TypeError, RecursionError) as error:
-        raise ConfigError(f'{path} must be a JSON object with "train", "valid" and "test" lists: {error}') from None
-
-
-@dataclass
-class DataLists:
-    """`split` is None where each split has a list of its own."""
-
-    listings: list[Listing | None]  # train, validation, test
-    split: str | None
-    split_is_default: bool = False
-    mode: str = "mmap"
-    _opened: dict[str, Corpus] = field(default_factory=dict)
-
-    @classmethod
-    def from_flags(cls, args: Any) -> "DataLists":
-        """From a namespace with Megatron's data flags, be it ours or Megatron's own."""
-        separate = [getattr(args, f"{key}_data_path") for key in _KEYS]
-        ways = {"--data-path": args.data_path, "--data-args-path": args.data_args_path}
-        first = next((key for key, paths in zip(_KEYS, separate, strict=True) if paths), "train")
-        ways |= {f"--{first}-data-path": any(separate), "--per-split-data-args-path": args.per_split_data_args_path}
-        if len(given := [name for name, value in ways.items() if value]) != 1:
-            raise ConfigError(f"give exactly one of {', '.join(ways)}; got {' and '.join(given) or 'none'}.")
-        mode = "mmap" if args.mmap_bin_files else "pread"
-        if args.data_path or args.data_args_path:
-            words = args.data_path or re.sub(r"(?<!\S)#[^\r\n]*", "", _read_text(args.data_args_path)).split()
-            return cls([Listing.parse(words)] * 3, args.split or DEFAULT_SPLIT, not args.split, mode)
-        if args.per_split_data_args_path:
-            separate = _per_split_file(args.per_split_data_args_path)
-        if args.split or not separate[0]:
-            raise ConfigError("with a list for each split, the training list is needed, and --split has no meaning.")
-        return cls([Listing.parse(words) if words else None for words in separate], None, mode=mode)
-
-    def _corpus(self, path: str, part: int) -> Corpus | None:
-        if path not in self._opened:
-            self._opened[path] = Corpus(path, mode=self.mode)
-        corpus = self._opened[path]
-        if self.split is None:
-            return corpus
-        if not self.split_is_default:
-            return corpus.split(self.split)[part]
-        documents = corpus.select(*corpus.split_edges(self.split)[part : part + 2])
-        return documents if not part or documents.num_tokens > 1 else None  # the user did not ask for these shares
-
-    def datasets(
-        self, part: int, make: Callable[..., GPTDataset], later: Sequence[Listing] = ()
-    ) -> dict[tuple[str, int], GPTDataset]:
-        listing = self.listings[part]
-        if listing is None or (self.split is not None and not parse_split(self.split)[part]):
-            return {}
-        keys = dict.fromkeys(key for each in (listing, *later) for key in each.entries())
-        corpora = {key: self._corpus(key[0], part) for key in keys}
-        datasets = {key: make(each, pad_if_short=part > 0) for key, each in corpora.items() if each is not None}
-        for (_, repeat), dataset in datasets.items():  # a corpus that is listed twice must not run in step with itself
-            dataset.seed = derive(dataset.seed, repeat) >> 12 if repeat else dataset.seed
-        return datasets
-
-    def blend(
-        self,
-        part: int,
-        make: Callable[..., GPTDataset],
-        rule: str = "tokens",
-        stages: Sequence[tuple[str, Listing]] = (),
-    ) -> Blend | None:
-        """Split number `part`, or None if it has no data. Lists without weights are weighed by `rule`."""
-        listing = self.listings[part]
-        datasets = self.datasets(part, make, [each for _, each in stages])
-        if not listing or not datasets:
-            return None
-        names = source_names(list(datasets))
-
-        def weights(each: Listing) -> Weights:
-            present = {names[key]: number for number, key in enumerate(each.entries()) if key in datasets}
-            if each.weights:
-                return {name: each.weights[number] for name, number in present.items()}
-            return by_rule(rule, {names[key]: datasets[key].corpus for key in each.entries() if key in datasets})
-
-        staged = [("0 samples", listing), *stages]
-        if len(dict(staged)) < len(staged):
-            raise ConfigError(f"two data stages start at the same point: {[at for at, _ in staged]}.")
-        return Blend({names[key]: data for key, data in datasets.items()}, {at: weights(each) for at, each in staged})
-
-
-def source_names(keys: list[tuple[str, int]]) -> dict[tuple[str, int], str]:
-    """The file name of each prefix; where those clash, the path; for a repeat, a number too."""
-    uses = Counter(os.path.basename(path) for path, repeat in keys if not repeat)
-    return {
-        (path, repeat): (name if uses[name := os.path.basename(path)] == 1 else path)
-        + (f"#{repeat + 1}" if repeat else "")
-        for path, repeat in keys
-    }

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from megatron_ext.corpus.pair import Ints, Pair
 from megatron_ext.corpus.reader import Corpus
+from megatron_ext.data.description import DataDescription, to_json
 from megatron_ext.data.masks import Masks
 from megatron_ext.errors import ConfigError
 
@@ -116,9 +117,14 @@ class Source(Readable):
 
     limit: int | None = None  # the number of positions, if they do not run on for ever
 
+    @property
     @abstractmethod
+    def description(self) -> DataDescription:
+        """Everything that decides the samples."""
+
     def describe(self) -> dict[str, Any]:
-        """Everything that decides the samples, as JSON."""
+        """`description` as JSON."""
+        return to_json(self.description)
 
     @abstractmethod
     def counts(self, consumed: int) -> dict[str, int]:
@@ -152,13 +158,3 @@ def groups(keys: Ints) -> Iterator[tuple[int, Ints]]:
     order = np.argsort(keys, kind="stable")
     for places in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else ():
         yield int(keys[places[0]]), places
-
-
-def describe_corpus(corpus: Corpus) -> dict[str, Any]:
-    about = corpus.pair.sidecar
-    return {
-        "path": corpus.prefix,
-        "documents": [corpus.documents.start, corpus.documents.stop],
-        "fingerprint": corpus.pair.fingerprint,
-        "checksum": about.bin_checksum + about.idx_checksum if about else None,
-    }

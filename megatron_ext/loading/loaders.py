@@ -101,7 +101,7 @@ class _Steps:
     until: int
 
     def __iter__(self) -> Iterator[GlobalBatch]:
-        for start, size, steps in self.batch.stretches(self.consumed, self.until):
+        for start, size, steps in self.batch.stages_from(self.consumed, self.until):
             yield from (GlobalBatch(start + step * size, size, size) for step in range(steps or 0))
 
 

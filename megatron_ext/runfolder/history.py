@@ -42,7 +42,7 @@ class History:
 
 def _batch_difference(old: list[list[int]], new: list[list[int]], consumed: int) -> str | None:
     before, now = BatchSchedule.from_table(old), BatchSchedule.from_table(new)
-    for at in sorted({stretch.consumed for batch in (before, now) for stretch in batch.stretches()}):
+    for at in sorted({stretch.consumed for batch in (before, now) for stretch in batch.stages_from()}):
         if at < consumed and before.size_at(at) != now.size_at(at):
             step = before.steps_in(at) + 1
             return f"the batch size at step {step} was {before.size_at(at)} and is now {now.size_at(at)}"

@@ -16,9 +16,10 @@ from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
 from megatron_ext.corpus.pair import Ints
 from megatron_ext.corpus.reader import Corpus, common_tokenizer, parse_split
+from megatron_ext.data.description import CorpusDescription, MegatronBuild, MegatronDescription
 from megatron_ext.data.lists import Listing, source_names
 from megatron_ext.data.masks import Masks
-from megatron_ext.data.source import Source, TokenRanges, describe_corpus, groups, ranges
+from megatron_ext.data.source import Source, TokenRanges, groups, ranges
 from megatron_ext.errors import ConfigError, CorpusError, whole
 from megatron_ext.files import StrPath
 from megatron_ext.mcore.data import index_cache
@@ -172,14 +173,19 @@ class MegatronOrder(Source):
         positions: list[int] = found[found < consumed].tolist()
         return positions
 
-    def describe(self) -> dict[str, Any]:
-        corpora = [describe_corpus(corpus) for corpus in self._corpora.values()]
-        order = {
-            **self._order,
-            "split": self._order["split"] and ",".join(map(repr, parse_split(self._order["split"]))),
-        }
-        build = {**self._build, "split": self._order["split"]}
-        return {"kind": "megatron", "corpora": corpora, **order, **asdict(self.masks), "build": build}
+    @property
+    def description(self) -> MegatronDescription:
+        order, build = self._order, self._build
+        return MegatronDescription(
+            corpora=tuple(CorpusDescription.of(corpus) for corpus in self._corpora.values()),
+            weights=order["weights"] and tuple(order["weights"]),
+            seq_length=self.seq_length,
+            samples=order["samples"],
+            split=order["split"] and ",".join(map(repr, parse_split(order["split"]))),
+            seed=order["seed"],
+            build=MegatronBuild(tuple(build["prefixes"]), build["cache"], build["mode"], order["split"]),
+            **asdict(self.masks),
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(MegatronOrder, **self._build, **self._order, **asdict(self.masks)), ()

@@ -1,11 +1,12 @@
 """The settings of a stock Megatron job, wherever its version keeps them, and what they mean for us."""
 
+from dataclasses import fields
 from functools import partial
 from typing import Any
 
 from megatron_ext.batch import BatchSchedule
 from megatron_ext.data.gpt import GPTDataset
-from megatron_ext.data.lists import DataLists
+from megatron_ext.data.lists import PARTS, DataLists, DataPaths
 from megatron_ext.errors import ConfigError
 from megatron_ext.plan import Plan
 
@@ -93,11 +94,15 @@ class Settings:
 
     def instant_plan(self) -> Plan:
         """The job's own data flags, in our order."""
-        args, batch, lists = self.args, self.batch(), DataLists.from_flags(self.args)
+        args, batch, lists = (
+            self.args,
+            self.batch(),
+            DataLists.from_paths(DataPaths(**{each.name: getattr(self.args, each.name) for each in fields(DataPaths)})),
+        )
         masks = {name: getattr(args, name) for name in _MASKS}
         eod_token = self._vars.get_tokenizer().eod if any(masks.values()) else None
         make = partial(GPTDataset, seq_length=args.seq_length, seed=args.seed, eod_token=eod_token, **masks)
-        train, valid, test = (lists.blend(part, make) for part in range(3))
+        train, valid, test = (lists.blend(part, make) for part in PARTS)
         if train is None:
             raise ConfigError(f"the split {args.split!r} gives training no share.")
         sets = valid.sources if valid and args.multiple_validation_sets else valid

@@ -1,0 +1,159 @@
+"""Everything that decides a run's samples, as typed records.
+
+Run folders and checkpoints store these records as JSON, so the names of their fields never change. `to_json` writes
+one, and `msgspec.convert(value, PlanDescription)` reads it back.
+"""
+
+import json
+from typing import Any, Literal, Self, TypeAlias
+
+import msgspec
+
+from megatron_ext.corpus.reader import Corpus
+from megatron_ext.data.masks import Masks
+
+Shuffle: TypeAlias = Literal["documents", "samples", "none"]
+
+
+class CorpusDescription(msgspec.Struct, frozen=True):
+    """A range of the documents of one corpus.
+
+    Attributes:
+        path: The absolute prefix of its files.
+        documents: The number of the first document, and of the one after the last.
+        fingerprint: A checksum of the files' sizes and of samples of their content.
+        checksum: The sidecar's checksums of the whole .bin and .idx, joined. None without a sidecar.
+    """
+
+    path: str
+    documents: tuple[int, int]
+    fingerprint: str
+    checksum: str | None
+
+    @classmethod
+    def of(cls, corpus: Corpus) -> Self:
+        """Describe an open corpus."""
+        checksum = None
+        if sidecar := corpus.pair.sidecar:
+            checksum = sidecar.bin_checksum + sidecar.idx_checksum
+        return cls(corpus.prefix, (corpus.documents.start, corpus.documents.stop), corpus.pair.fingerprint, checksum)
+
+
+class _MaskFields(msgspec.Struct, frozen=True, kw_only=True):
+    """The fields of `Masks`, which are stored beside a dataset's other settings."""
+
+    reset_position_ids: bool
+    reset_attention_mask: bool
+    eod_mask_loss: bool
+    create_attention_mask: bool
+    eod_token: int | None
+
+    @property
+    def masks(self) -> Masks:
+        """These fields as one value."""
+        return Masks(
+            reset_position_ids=self.reset_position_ids,
+            reset_attention_mask=self.reset_attention_mask,
+            eod_mask_loss=self.eod_mask_loss,
+            create_attention_mask=self.create_attention_mask,
+            eod_token=self.eod_token,
+        )
+
+
+class GPTDescription(_MaskFields, frozen=True, tag_field="kind", tag="gpt", omit_defaults=True):
+    """A `GPTDataset`. It also has the fields of `Masks`.
+
+    Attributes:
+        order_version: The version of the arithmetic that orders the samples.
+        corpus: The documents that the samples are cut from.
+        seq_length: Tokens in a sample.
+        seed: Selects the order.
+        shuffle: What is shuffled.
+        name: The dataset's name in a blend. Outside a blend it is None, and is not stored.
+    """
+
+    order_version: int
+    corpus: CorpusDescription
+    seq_length: int
+    seed: int
+    shuffle: Shuffle
+    name: str | None = None
+
+
+class BlendDescription(msgspec.Struct, frozen=True, tag_field="kind", tag="blend"):
+    """A `Blend`.
+
+    Attributes:
+        order_version: The version of the arithmetic that orders the samples.
+        sources: The datasets, each with its name.
+        stages: For each stage, its first position and a whole weight for each source.
+    """
+
+    order_version: int
+    sources: tuple[GPTDescription, ...]
+    stages: tuple[tuple[int, tuple[int, ...]], ...]
+
+
+class MegatronBuild(msgspec.Struct, frozen=True):
+    """The arguments of a `MegatronOrder` as the user spelled them. They find its tables, and do not change its order.
+
+    Attributes:
+        prefixes: The corpora's prefixes.
+        cache: The folder of Megatron's tables, or None.
+        mode: How the corpora are read.
+        split: Megatron's `--split`, or None.
+    """
+
+    prefixes: tuple[str, ...]
+    cache: str | None
+    mode: str
+    split: str | None
+
+
+class MegatronDescription(_MaskFields, frozen=True, tag_field="kind", tag="megatron"):
+    """A `MegatronOrder`. It also has the fields of `Masks`.
+
+    Attributes:
+        corpora: The whole corpora, before the split.
+        weights: A weight for each corpus, or None.
+        seq_length: Tokens in a sample.
+        samples: The number of samples that Megatron's builder was asked for.
+        split: The three shares, scaled so that they sum to one. None if the corpora are all for training.
+        seed: Selects the order.
+        build: What is needed to build the order again.
+    """
+
+    corpora: tuple[CorpusDescription, ...]
+    weights: tuple[float, ...] | None
+    seq_length: int
+    samples: int
+    split: str | None
+    seed: int
+    build: MegatronBuild
+
+
+DataDescription: TypeAlias = GPTDescription | BlendDescription | MegatronDescription
+
+
+class PlanDescription(msgspec.Struct, frozen=True):
+    """A `Plan`.
+
+    Attributes:
+        data: The training data.
+        batch: (samples consumed, global batch size) at each change of the size.
+        length: The length of the run as the user gave it, such as "10B tokens".
+        valid: The validation sets by name.
+        test: The test sets by name.
+    """
+
+    data: DataDescription
+    batch: tuple[tuple[int, int], ...]
+    length: str
+    valid: dict[str, DataDescription]
+    test: dict[str, DataDescription]
+
+
+def to_json(description: DataDescription | PlanDescription) -> dict[str, Any]:
+    """A description as it comes back from a JSON file: dicts and lists, and no tuples."""
+    value: dict[str, Any] = json.loads(json.dumps(msgspec.to_builtins(description)))
+    return value
