@@ -3,8 +3,8 @@
 megatron-ext launch --cpu --nproc 2 examples/stock_pretrain.py --rampup-batch-size 2 2 24 MEGATRON_FLAGS
 """
 
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
@@ -26,10 +26,17 @@ import megatron_ext as mx
 pretrain = mx.adapt(pretrain)
 
 
-def forward_step(data_iterator: Any, model: Any) -> tuple[Any, Any]:
-    if not any(get_attr_wrapped_model(model, end) for end in ("pre_process", "post_process")):
-        return model(None, None, None), None
-    data = None if data_iterator is None else next(data_iterator)
+def forward_step(
+    data_iterator: Iterator[dict[str, torch.Tensor]] | None, model: torch.nn.Module
+) -> tuple[torch.Tensor, Callable | None]:
+    """One microbatch: the model's output, and the function that turns it into a loss."""
+    is_first_stage = get_attr_wrapped_model(model, "pre_process")
+    is_last_stage = get_attr_wrapped_model(model, "post_process")
+    if not is_first_stage and not is_last_stage:
+        return model(None, None, None), None  # the pipeline schedule has set its input
+    data = None
+    if data_iterator is not None:
+        data = next(data_iterator)
     batch = tensor_parallel.broadcast_data(["tokens", "labels", "position_ids"], data, torch.int64)
     batch |= tensor_parallel.broadcast_data(["loss_mask"], data, torch.float32)
     output = model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"])

@@ -3,45 +3,73 @@
 import importlib
 import importlib.metadata
 import os
-import sys
-from contextlib import suppress
-from typing import Any
+from argparse import Namespace
+from typing import NamedTuple
 
 from megatron.core import datasets
 
 from megatron_ext.mcore.runtime import backend, cpu
+from megatron_ext.messages import NOTE, get_logger
 
-# The value that a CPU needs, and the flag that gives it.
-_SETTINGS = {
-    "transformer_impl": ("local", "--transformer-impl local"),
-    "distributed_backend": ("gloo", "--distributed-backend gloo"),
-    "no_persist_layer_norm": (True, "--no-persist-layer-norm"),
-    "gradient_accumulation_fusion": (False, "--no-gradient-accumulation-fusion"),
-    "masked_softmax_fusion": (False, "--no-masked-softmax-fusion"),
-    "apply_rope_fusion": (False, "--no-rope-fusion"),
-    "use_flash_attn": (False, "no --use-flash-attn"),
-    "tp_comm_overlap": (False, "no --tp-comm-overlap"),
-    "moe_grouped_gemm": (False, "no --moe-grouped-gemm"),
-    "moe_permute_fusion": (False, "no --moe-permute-fusion"),
-}
+log = get_logger(__name__)
+
+
+class _Requirement(NamedTuple):
+    """One of Megatron's settings, the value that a CPU needs, and how a user would have asked for it."""
+
+    name: str
+    value: str | bool
+    flag: str
+
+
+_REQUIREMENTS = (
+    _Requirement("transformer_impl", "local", "--transformer-impl local"),
+    _Requirement("distributed_backend", "gloo", "--distributed-backend gloo"),
+    _Requirement("no_persist_layer_norm", True, "--no-persist-layer-norm"),
+    _Requirement("gradient_accumulation_fusion", False, "--no-gradient-accumulation-fusion"),
+    _Requirement("masked_softmax_fusion", False, "--no-masked-softmax-fusion"),
+    _Requirement("apply_rope_fusion", False, "--no-rope-fusion"),
+    _Requirement("use_flash_attn", False, "no --use-flash-attn"),
+    _Requirement("tp_comm_overlap", False, "no --tp-comm-overlap"),
+    _Requirement("moe_grouped_gemm", False, "no --moe-grouped-gemm"),
+    _Requirement("moe_permute_fusion", False, "no --moe-permute-fusion"),
+)
 
 
 def prepare() -> None:
+    """Enable CPU mode, and spare a Megatron-LM checkout its compiling at start-up."""
     cpu.enable()
-    with suppress(importlib.metadata.PackageNotFoundError):
-        # A checkout has not compiled its dataset helper; the wheel's will do, and needs no compiler.
-        installed = str(importlib.metadata.distribution("megatron-core").locate_file("megatron/core/datasets"))
-        if installed not in datasets.__path__:
-            datasets.__path__.append(installed)
-    with suppress(ImportError):  # checkouts of 0.16 compile CUDA kernels at start-up
-        kernels: Any = importlib.import_module("megatron.legacy.fused_kernels")
-        kernels.load = lambda args: None
+    _borrow_dataset_helper()
+    _skip_fused_kernels()
 
 
-def set_flags(args: Any) -> None:
+def _borrow_dataset_helper() -> None:
+    """A checkout has not compiled its dataset helper. The installed wheel's will do, and needs no compiler."""
+    try:
+        wheel = importlib.metadata.distribution("megatron-core")
+    except importlib.metadata.PackageNotFoundError:
+        return
+    folder = str(wheel.locate_file("megatron/core/datasets"))
+    if folder not in datasets.__path__:
+        datasets.__path__.append(folder)
+
+
+def _skip_fused_kernels() -> None:
+    """Checkouts of 0.16 compile CUDA kernels at start-up."""
+    try:
+        kernels = importlib.import_module("megatron.legacy.fused_kernels")
+    except ImportError:
+        return
+    vars(kernels)["load"] = lambda args: None
+
+
+def set_flags(args: Namespace) -> None:
+    """Refuse the features that a CPU cannot have, set the flags that it needs, and say which those were."""
     backend.choose("local", fp8=bool(getattr(args, "fp8", None)), context_parallel=args.context_parallel_size > 1)
-    changed = {name: entry for name, entry in _SETTINGS.items() if getattr(args, name, entry[0]) != entry[0]}
-    for name, (value, _) in changed.items():
-        setattr(args, name, value)
+    changed = []
+    for name, value, flag in _REQUIREMENTS:
+        if hasattr(args, name) and getattr(args, name) != value:
+            setattr(args, name, value)
+            changed.append(flag)
     if changed and os.environ.get("RANK", "0") == "0":
-        print(f"megatron_ext: CPU mode sets {', '.join(flag for _, flag in changed.values())}", file=sys.stderr)
+        log.log(NOTE, "megatron_ext: CPU mode sets %s", ", ".join(changed))

@@ -2,32 +2,39 @@
 
 import os
 import signal
-import sys
-from typing import Any
+from argparse import Namespace
 
 from megatron_ext import signals
 from megatron_ext.mcore.stock.settings import Settings
+from megatron_ext.messages import NOTE, get_logger
+
+log = get_logger(__name__)
 
 
-def set_flags(args: Any) -> None:
+def set_flags(args: Namespace) -> None:
+    """Turn on --exit-signal-handler in a launched script that saves."""
     if not signals.launched() or not args.save or args.exit_signal_handler:
         return
     args.exit_signal_handler = True
+    message = "megatron_ext: launch sets --exit-signal-handler, so that a stop saves"
+    if not args.load:
+        message += "; without --load, a restart begins again at step 1"
     if os.environ.get("RANK") == "0":
-        advice = "" if args.load else "; without --load, a restart begins again at step 1"
-        print(f"megatron_ext: launch sets --exit-signal-handler, so that a stop saves{advice}", file=sys.stderr)
+        log.log(NOTE, message)
 
 
-def hear_every_signal(train: Any) -> None:
-    """Megatron listens for one signal only."""
-    if signals.launched() and train.exit_signal_handler:
-        handler = signal.getsignal(train.exit_signal)
+def hear_every_signal(settings: Settings) -> None:
+    """Give all stop signals to the handler that Megatron has set for one of them."""
+    if signals.launched() and settings.train.exit_signal_handler:
+        handler = signal.getsignal(settings.train.exit_signal)
         for number in signals.STOP_SIGNALS:
             signal.signal(number, handler)
 
 
 def note_early_exit(settings: Settings, step: int) -> None:
     """Megatron exits with 0 after a signal or its time budget, which would pass for a finished run."""
-    if not settings.train.exit_interval or step % settings.train.exit_interval:
-        signals.state.status = signals.STOPPED
-        signals.state.resumable = bool(settings.checkpoint.save and settings.checkpoint.load)
+    interval = settings.train.exit_interval
+    if interval and step % interval == 0:
+        return  # the script asked for this exit
+    signals.state.status = signals.STOPPED
+    signals.state.resumable = bool(settings.checkpoint.save and settings.checkpoint.load)

@@ -1,0 +1,47 @@
+"""Megatron's checkpoints know nothing of a plan, so it is recorded beside them, and compared at each resume."""
+
+import torch.distributed as dist
+
+from megatron_ext.errors import ResumeError
+from megatron_ext.mcore.stock.settings import Settings
+from megatron_ext.plan import Plan
+from megatron_ext.runfolder.folder import RunFolder
+from megatron_ext.runfolder.history import History
+
+_RECORD = "run.json"
+
+
+def check_and_record(plan: Plan, settings: Settings, allow_change: bool) -> None:
+    """Refuse a plan that changes what the run in --load has consumed, then write it to --save. Call it on all ranks."""
+    history = _history_with(plan, settings, allow_change)
+    dist.barrier()  # --load may be --save, so every rank reads before rank 0 writes
+    if settings.checkpoint.save and dist.get_rank() == 0:
+        RunFolder(settings.checkpoint.save).write_history(history)
+
+
+def _history_with(plan: Plan, settings: Settings, allow_change: bool) -> History:
+    description = plan.describe()
+    consumed = settings.consumed_samples
+    if not consumed:
+        return History.begin(description, plan.batch)
+    loaded = RunFolder(settings.checkpoint.load)
+    if (loaded.path / _RECORD).exists():
+        return loaded.read_history().continued(description, plan.batch, consumed, allow_change)
+    if description["data"]["kind"] != "megatron" and not allow_change:
+        raise ResumeError(
+            f"the run in {settings.checkpoint.load} has consumed {consumed} samples in another order, so ours would "
+            "repeat some and miss others. Keep its datasets, use MegatronOrder, or pass allow_plan_change=True to "
+            "adapt."
+        )
+    return History.begin(description, plan.batch)
+
+
+def check_order_is_megatrons(settings: Settings) -> None:
+    """Refuse to resume, on the script's own datasets, a run that has read its samples in our order."""
+    loaded = RunFolder(settings.checkpoint.load)
+    record = loaded.path / _RECORD
+    if record.exists() and loaded.read_history().plan["data"]["kind"] != "megatron":
+        raise ResumeError(
+            f"the run in {loaded.path} has read {settings.consumed_samples} samples in our order, and the script's own "
+            f"data would repeat some and miss others. Give --instant-data or the plan again, or delete {record}."
+        )

@@ -1,0 +1,80 @@
+"""The patches that must be in place before a stock script parses its flags. They stay for the rest of the process."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+from megatron.core import num_microbatches_calculator
+
+from megatron_ext import installs
+from megatron_ext.errors import ConfigError
+from megatron_ext.mcore import SUPPORTED
+from megatron_ext.mcore.runtime import workarounds
+from megatron_ext.mcore.schedule.calculator import Calculator
+from megatron_ext.mcore.stock import cpu_flags, modules, stops
+from megatron_ext.mcore.stock.hooks import HOOKS
+from megatron_ext.mcore.stock.settings import TrainSettings
+
+_prepared = False
+
+
+def prepare() -> None:
+    """Apply the work-arounds, and patch Megatron's check of its flags and its count of steps."""
+    global _prepared
+    workarounds.apply()
+    if _prepared:
+        return
+    if installs.cpu_requested():
+        cpu_flags.prepare()
+        _check_flags_are_unparsed()
+    _check_hooks_exist()
+    _prepared = True
+    for name in ("megatron.training.arguments", "megatron.training.initialize"):  # the second may import it by name
+        module = modules.import_megatron(name)
+        if hasattr(module, "validate_args"):
+            workarounds.wrap(module, "validate_args")(_validate_args)
+    workarounds.wrap(modules.step_counter(), "update_train_iters")(_update_train_iters)
+
+
+def _check_flags_are_unparsed() -> None:
+    if getattr(modules.global_vars(), "_GLOBAL_ARGS", None) is not None:
+        raise ConfigError(
+            "the script has parsed its flags, too late to set those that a CPU needs. Call mx.adapt(pretrain) "
+            "before that; a second call can add the plan."
+        )
+
+
+def _check_hooks_exist() -> None:
+    needed = [(modules.training_loop(), name) for name in HOOKS]
+    needed.append((modules.step_counter(), "update_train_iters"))
+    needed.append((modules.import_megatron("megatron.training.arguments"), "validate_args"))
+    for module, name in needed:
+        if not hasattr(module, name):
+            raise ConfigError(
+                f"this Megatron has no {module.__name__}.{name}, which adapt relies on. It supports {SUPPORTED}."
+            )
+
+
+def _validate_args(original: Callable[..., Namespace], args: Namespace, *rest: Any, **options: Any) -> Namespace:
+    """Set the flags that we need, and hide the ramp from the check: 0.16 refuses one with --train-iters."""
+    if installs.cpu_requested():
+        cpu_flags.set_flags(args)
+    stops.set_flags(args)
+    ramp = args.rampup_batch_size
+    args.rampup_batch_size = None
+    try:
+        return original(args, *rest, **options)
+    finally:
+        args.rampup_batch_size = ramp
+
+
+def _update_train_iters(original: Callable[[TrainSettings], None], train: TrainSettings) -> None:
+    """Count the steps of --train-samples along our batch schedule, where there is one."""
+    calculator = num_microbatches_calculator._GLOBAL_NUM_MICROBATCHES_CALCULATOR
+    if isinstance(calculator, Calculator):
+        train.train_iters = calculator.batch.steps_in(train.train_samples)
+    elif calculator is not None:
+        original(train)
+    elif not train.train_iters:
+        # 0.21 counts before it has a calculator. `PretrainHooks` counts again when it installs ours.
+        train.train_iters = train.train_samples // train.global_batch_size
