@@ -1,23 +1,46 @@
 """`Plan`: what a model learns from. It maps steps to positions, and positions to documents."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeAlias
 
-from megatron_ext.batch import BatchSchedule
+from megatron_ext.batch import BatchSchedule, SeqLengthSchedule
+from megatron_ext.corpus.pair import Ints
 from megatron_ext.corpus.reader import Corpus, common_tokenizer
 from megatron_ext.data.description import PlanDescription, to_json
 from megatron_ext.data.source import Source, Span
 from megatron_ext.errors import ConfigError, CorpusError, whole
 from megatron_ext.units import Duration
 
-Sets = Source | Mapping[str, Source] | None
+Sets: TypeAlias = Source | Mapping[str, Source] | None
+"""Evaluation data as the user gives it: one dataset, several by name, or none."""
 
 
 @dataclass(frozen=True, init=False, eq=False)
 class Plan:
-    """`length` is in steps, samples, tokens or epochs; the plan has the whole batches that fit into it."""
+    """The data, the batch schedule and the length of a run.
+
+    A plan is an immutable value. It finds any step's samples by arithmetic alone, whatever the hardware that will
+    run it. Steps count from 1.
+
+    Args:
+        data: The training data: a `GPTDataset`, a `Blend` or a `MegatronOrder`.
+        batch: The global batch size at each point of the run.
+        length: In steps, samples, tokens or epochs, such as "10B tokens". The plan has the whole batches that fit.
+        valid: A validation dataset, or several by name.
+        test: A test dataset, or several by name.
+
+    Attributes:
+        data: The training data.
+        batch: The batch schedule, with tokens turned into samples.
+        length: The length as it was given.
+        valid: The validation sets by name. A single one is called "valid".
+        test: The test sets by name. A single one is called "test".
+        steps: The number of steps.
+        samples: The samples in all steps together.
+    """
 
     data: Source
     batch: BatchSchedule
@@ -34,29 +57,69 @@ class Plan:
             raise ConfigError(f"a Plan's data is a GPTDataset or a Blend, not {data!r}.")
         if not isinstance(batch, BatchSchedule):
             raise ConfigError(f"a Plan's batch is a BatchSchedule, such as BatchSchedule.constant(256), not {batch!r}.")
-        batch = batch.resolve(data.seq_length)
-        vars(self).update(data=data, batch=batch, length=length)
-        vars(self).update(valid=_named(valid, "valid", data), test=_named(test, "test", data))
+        set_fields = vars(self).update  # plain assignment is closed to a frozen dataclass
+        set_fields(
+            data=data,
+            batch=batch.resolve(data.seq_length),
+            length=length,
+            valid=_sets_by_name(valid, "valid", data.seq_length),
+            test=_sets_by_name(test, "test", data.seq_length),
+        )
         if shared := self.valid.keys() & self.test.keys():
             raise ConfigError(f"{min(shared)!r} names both a validation set and a test set; the logs need two names.")
-        steps = batch.steps_in(self.samples_in(length, "a Plan's length"))
+        steps = self.batch.steps_in(self.samples_in(length, "a Plan's length"))
         if not steps:
-            raise ConfigError(f'a length of "{length}" is less than the first batch of {batch.size_at(0)} samples.')
-        vars(self).update(steps=steps, samples=batch.consumed_after(steps))
+            raise ConfigError(
+                f'a length of "{length}" is less than the first batch of {self.batch.size_at(0)} samples.'
+            )
+        set_fields(steps=steps, samples=self.batch.consumed_after(steps))
         if data.limit is not None and self.samples > data.limit:
             raise ConfigError(f"the plan needs {self.samples} samples, and its data has {data.limit}.")
         common_tokenizer(self.corpora())
 
     @property
     def seq_length(self) -> int:
+        """Tokens in a sample of `data` and of the evaluation sets. For one step, ask `seq_length_at`."""
         return self.data.seq_length
+
+    @cached_property
+    def seq_lengths(self) -> SeqLengthSchedule:
+        """The sequence length at each point of the run. It is that of `data` throughout."""
+        return SeqLengthSchedule(((0, self.seq_length),))
+
+    @property
+    def data_by_seq_length(self) -> Mapping[int, Source]:
+        """The training data for each length in `seq_lengths`."""
+        return {self.seq_length: self.data}
 
     @property
     def tokens(self) -> int:
-        return self.samples * self.seq_length
+        """The tokens in all steps together."""
+        return self.tokens_after(self.samples)
+
+    def seq_length_at(self, step: int) -> int:
+        """The tokens in each sample of a step.
+
+        Args:
+            step: The step, from 1.
+        """
+        return self.seq_lengths.length_at(self.positions(step).start)
+
+    def tokens_after(self, consumed_samples: int) -> int:
+        """The tokens that a run has consumed.
+
+        Args:
+            consumed_samples: The samples that it has consumed.
+        """
+        return self.seq_lengths.tokens_after(consumed_samples)
 
     def samples_in(self, duration: str, what: str = "a duration") -> int:
-        """A duration in any unit, counted from the start of the run, in samples."""
+        """Turn a duration that begins with the run into samples.
+
+        Args:
+            duration: In steps, samples, tokens or epochs.
+            what: Names the setting in an error.
+        """
         parsed = Duration.parse(duration, what, ("steps", "samples", "tokens", "epochs"))
         if parsed.unit == "steps":
             return self.batch.consumed_after(int(parsed.amount))
@@ -65,44 +128,90 @@ class Plan:
         return parsed.samples(self.seq_length)
 
     def positions(self, step: int) -> range:
-        """The positions in `data` of a step's global batch. Steps count from 1."""
+        """The positions in `data` of a step's global batch.
+
+        Args:
+            step: The step, from 1.
+        """
         if whole("step", step) > self.steps:
             raise ConfigError(f"the plan has steps 1 to {self.steps}; there is no step {step}.")
         start = self.batch.consumed_after(step - 1)
         return range(start, start + self.batch.size_at(start))
 
+    def take(self, step: int) -> Ints:
+        """Read the tokens of a step's global batch.
+
+        Args:
+            step: The step, from 1.
+
+        Returns:
+            An int64 array [that step's batch size, its sequence length + 1].
+        """
+        return self._data_at(step).take(self.positions(step))
+
     def documents(self, step: int) -> list[list[Span]]:
-        """For each sample of a step, its (source, document, start, stop) spans."""
-        return self.data.documents(self.positions(step))
+        """Find the documents of a step's global batch.
+
+        Args:
+            step: The step, from 1.
+
+        Returns:
+            For each sample, the (source, document, start, stop) spans that make it up.
+        """
+        return self._data_at(step).documents(self.positions(step))
+
+    def _data_at(self, step: int) -> Source:
+        return self.data_by_seq_length[self.seq_length_at(step)]
 
     def steps_with(self, source: str, document: int) -> list[int]:
-        """The steps whose batches hold tokens of a document."""
+        """Find the steps whose batches hold tokens of a document. This is the reverse of `documents`.
+
+        Args:
+            source: The name of the document's source.
+            document: Its number, counted from the start of the files and not of a split.
+
+        Returns:
+            The steps, in ascending order.
+        """
         corpora = self.data.corpora()
         if source not in corpora:
             raise ConfigError(f"there is no source {source!r}; the plan has {list(corpora)!r:.300}.")
-        if whole("document", document, 0) >= (count := corpora[source].pair.header.documents):
+        count = corpora[source].pair.header.documents
+        if whole("document", document, 0) >= count:
             raise ConfigError(f"{source} has documents 0 to {count - 1}; there is no document {document}.")
-        return sorted({self.batch.steps_in(at) + 1 for at in self.data.positions_of(source, document, self.samples)})
+        positions = self.data.positions_of(source, document, self.samples)
+        return sorted({self.batch.steps_in(position) + 1 for position in positions})
 
     def corpora(self) -> list[Corpus]:
+        """The corpora of the training, validation and test data."""
         sets = [self.data, *self.valid.values(), *self.test.values()]
         return [corpus for data in sets for corpus in data.corpora().values()]
 
     def check_vocabulary(self, vocab_size: int) -> None:
-        """Refuse a corpus whose sidecar shows a token beyond the model. Loaders check the others batch by batch."""
+        """Refuse a corpus whose sidecar shows a token beyond the model. Loaders check the others batch by batch.
+
+        Args:
+            vocab_size: The size of the model's vocabulary.
+        """
         for corpus in self.corpora():
-            if (about := corpus.pair.sidecar) and (about.max_token or 0) >= vocab_size:
+            sidecar = corpus.pair.sidecar
+            if sidecar and sidecar.max_token is not None and sidecar.max_token >= vocab_size:
                 raise CorpusError(
-                    f"{corpus.prefix} holds token {about.max_token}, beyond the model's vocabulary of {vocab_size}. "
+                    f"{corpus.prefix} holds token {sidecar.max_token}, beyond the model's vocabulary of {vocab_size}. "
                     "Set the vocabulary size to that of the corpus's tokenizer."
                 )
 
     def with_batch(self, batch: BatchSchedule) -> "Plan":
+        """A plan with the same data and length.
+
+        Args:
+            batch: Its batch schedule.
+        """
         return Plan(self.data, batch, self.length, valid=self.valid, test=self.test)
 
     @property
     def description(self) -> PlanDescription:
-        """Everything that decides the samples of each step."""
+        """Everything that decides the samples of each step. Plans with equal descriptions are equal."""
         return PlanDescription(
             data=self.data.description,
             batch=self.batch.table,
@@ -116,12 +225,13 @@ class Plan:
         return to_json(self.description)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Plan) and self.describe() == other.describe()
+        return isinstance(other, Plan) and self.description == other.description
 
     def __hash__(self) -> int:
         return hash((self.batch, self.length))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[..., "Plan"], tuple[object, ...]]:
+        """Pickle the arguments, as the read-only views of the sets cannot be pickled."""
         return _rebuild, (self.data, self.batch, self.length, dict(self.valid), dict(self.test))
 
 
@@ -129,13 +239,16 @@ def _rebuild(data: Source, batch: BatchSchedule, length: str, valid: Sets, test:
     return Plan(data, batch, length, valid=valid, test=test)
 
 
-def _named(sets: Sets, default: str, train: Source) -> Mapping[str, Source]:
-    named = dict(sets) if isinstance(sets, Mapping) else {} if sets is None else {default: sets}
+def _sets_by_name(sets: Sets, default_name: str, seq_length: int) -> Mapping[str, Source]:
+    """Evaluation sets as a read-only mapping. They need the `seq_length` of the training data."""
+    named: dict[str, Source] = {}
+    if isinstance(sets, Mapping):
+        named.update(sets)
+    elif sets is not None:
+        named[default_name] = sets
     for name, data in named.items():
         if not isinstance(data, Source):
-            raise ConfigError(f"the {default} set {name!r} must be a GPTDataset or a Blend, not {data!r}.")
-        if data.seq_length != train.seq_length:
-            raise ConfigError(
-                f"set {name!r} has seq_length {data.seq_length}; the training data has {train.seq_length}."
-            )
+            raise ConfigError(f"the {default_name} set {name!r} must be a GPTDataset or a Blend, not {data!r}.")
+        if data.seq_length != seq_length:
+            raise ConfigError(f"set {name!r} has seq_length {data.seq_length}; the training data has {seq_length}.")
     return MappingProxyType(named)

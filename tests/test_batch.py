@@ -3,6 +3,7 @@ import random
 import pytest
 
 import megatron_ext as mx
+from megatron_ext.batch import SeqLengthSchedule
 from megatron_ext.units import Duration
 
 Schedule = mx.BatchSchedule
@@ -46,6 +47,13 @@ def test_step_arithmetic_equals_a_loop():
             assert ramp.consumed_after(step) == consumed
             assert ramp.steps_in(consumed) == ramp.steps_in(consumed + ramp.size_at(consumed) - 1) == step
             consumed += ramp.size_at(consumed)
+
+
+def test_tokens_add_up_over_several_sequence_lengths():
+    schedule = SeqLengthSchedule(((0, 4), (6, 10), (8, 3)))
+    lengths = [4] * 6 + [10] * 2 + [3] * 4
+    for consumed, length in enumerate(lengths):
+        assert (schedule.length_at(consumed), schedule.tokens_after(consumed)) == (length, sum(lengths[:consumed]))
 
 
 def test_degenerate_ramps_are_constant():

@@ -1,145 +1,210 @@
 """`Blend`: weighted sources, with weights that may change at stated points."""
 
+import itertools
 import warnings
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from functools import cached_property
-from typing import Any
+from typing import NamedTuple, TypeAlias, cast
 
+import msgspec
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 from megatron_ext.corpus.pair import Ints
 from megatron_ext.corpus.reader import Corpus, common_tokenizer
+from megatron_ext.data.arrays import as_positions, group_by
 from megatron_ext.data.description import BlendDescription
 from megatron_ext.data.gpt import GPTDataset
 from megatron_ext.data.mixture import Mixture, whole_weights
 from megatron_ext.data.permutation import ORDER_VERSION
-from megatron_ext.data.source import Source, TokenRanges, as_positions, groups
+from megatron_ext.data.source import Source, TokenRanges
 from megatron_ext.data.weights import by_rule, exact
 from megatron_ext.errors import ConfigError
 from megatron_ext.units import Duration
 
-Weights = Mapping[str, float] | str
+Weights: TypeAlias = Mapping[str, float] | str
+"""A number for each source by name, or a rule that gives those numbers."""
+
+
+class BlendStage(NamedTuple):
+    """The part of a run in which one set of weights holds.
+
+    Attributes:
+        start: Its first position.
+        weights: A whole number for each source.
+    """
+
+    start: int
+    weights: list[int]
 
 
 class Blend(Source):
-    """`weights` maps names to numbers, names a rule, or maps points such as "8B tokens" to either.
+    """Several datasets, mixed in proportions that may change during the run.
 
-    A source that a stage leaves out pauses, and each source goes on from its cursor in the next stage that has it.
+    In each stage, each source stays within two samples of its share. A source that a stage leaves out pauses, and
+    goes on where it stopped in the next stage that has it. `len()` is the samples of all sources together.
+
+    Args:
+        sources: The datasets by name. They need one sequence length, one set of mask options and one tokenizer.
+        weights: Numbers by name, as in `{"web": 8, "code": 2}`; or a rule: "tokens", "temperature:T" or
+            "neox[:ALPHA]". For stages, map the start of each to either, as in `{"0 tokens": ..., "8B tokens": ...}`.
+
+    Attributes:
+        sources: The datasets by name.
+        names: Their names. A source's number is its place in this list.
+        stages: The first position and the whole weights of each stage.
     """
 
     def __init__(self, sources: Mapping[str, GPTDataset], weights: Weights | Mapping[str, Weights] = "tokens") -> None:
-        if not isinstance(sources, Mapping) or not sources or not all(isinstance(name, str) for name in sources):
-            raise ConfigError('a Blend needs its sources by name, as in {"web": dataset}.')
+        _check_sources(sources)
         self.sources = dict(sources)
         self.names = list(sources)
         first = self.sources[self.names[0]]
-        for name, source in self.sources.items():
-            if not isinstance(source, GPTDataset):
-                raise ConfigError(f"source {name!r} must be a GPTDataset, not {source!r}.")
-            for what in ("seq_length", "masks"):
-                if getattr(source, what) != getattr(first, what):
-                    raise ConfigError(
-                        f"the sources of a blend need the same {what}: {self.names[0]!r} has "
-                        f"{getattr(first, what)}, and {name!r} has {getattr(source, what)}."
-                    )
-        self.seq_length, self.masks = first.seq_length, first.masks
-        common_tokenizer(self.corpora().values())
-        ends = {corpus.eod_token: name for name, corpus in self.corpora().items() if corpus.eod_token is not None}
-        if len(ends) > 1:
-            warnings.warn(f"the sources of a blend have different end tokens: {ends}.", stacklevel=2)
-        self.stages = self._read_stages(weights)
-
-    def _read_stages(self, weights: Any) -> list[tuple[int, list[int]]]:
-        """(first position, a whole weight for each source), at each change."""
-        staged = (
-            isinstance(weights, Mapping) and weights and all(isinstance(w, Mapping | str) for w in weights.values())
-        )
-        given = weights if staged and not weights.keys() <= self.sources.keys() else {"0 samples": weights}
-        points = sorted(
-            (Duration.parse(at, "a blend stage").samples(self.seq_length), self._read_weights(each))
-            for at, each in given.items()
-        )
-        if points[0][0] or len({at for at, _ in points}) < len(points):
-            raise ConfigError(f"blend stages must start at 0 and at different samples; got {list(given)}.")
-        for number, name in enumerate(self.names):
-            named = any(isinstance(each, str) or name in each for each in given.values())
-            if not named and not any(stage[number] for _, stage in points):
-                raise ConfigError(f"source {name!r} has no weight. Give it one (0 is allowed), or leave it out.")
-        return [point for n, point in enumerate(points) if not n or point[1] != points[n - 1][1]]
-
-    def _read_weights(self, weights: Weights) -> list[int]:
-        if isinstance(weights, str):
-            weights = by_rule(weights, self.corpora())
-        if not isinstance(weights, Mapping):
-            raise ConfigError(f'weights are given by name, as in {{"web": 8, "code": 2}}; got {weights!r}.')
-        if unknown := [name for name in weights if name not in self.sources]:
-            raise ConfigError(f"there is a weight for {unknown[0]!r}, which is not a source: {self.names!r:.200}.")
-        numbers = [exact(name, weights[name]) if name in weights else Fraction(0) for name in self.names]
-        if not any(numbers):
-            raise ConfigError("the weights of a blend are all zero.")
-        return whole_weights(numbers)
-
-    @cached_property
-    def _mixtures(self) -> list[Mixture]:
-        return [Mixture(weights) for _, weights in self.stages]
-
-    @cached_property
-    def _cursors(self) -> Ints:
-        """For each stage, where each source stands when it begins."""
-        lengths = np.diff([at for at, _ in self.stages]).tolist()
-        used = [mixture.counts(length) for mixture, length in zip(self._mixtures, lengths, strict=False)]
-        return np.cumsum([[0] * len(self.names), *used], axis=0)
-
-    def _stage_of(self, positions: Ints) -> Ints:
-        return np.searchsorted([at for at, _ in self.stages], positions, "right") - 1
+        self.seq_length = first.seq_length
+        self.masks = first.masks
+        corpora = self.corpora()
+        common_tokenizer(corpora.values())
+        end_tokens = {corpus.eod_token: name for name, corpus in corpora.items() if corpus.eod_token is not None}
+        if len(end_tokens) > 1:
+            warnings.warn(f"the sources of a blend have different end tokens: {end_tokens}.", stacklevel=2)
+        self.stages = self._read_stages(self._weights_by_start(weights))
 
     def __len__(self) -> int:
-        """The samples of all sources together: the length of an epoch."""
-        return self._length
-
-    @cached_property
-    def _length(self) -> int:
-        used = np.any([weights for _, weights in self.stages], axis=0)
-        return sum(len(source) for source, counted in zip(self.sources.values(), used, strict=True) if counted)
-
-    def locate(self, positions: ArrayLike) -> tuple[Ints, Ints]:
-        """(source numbers, positions within those sources)."""
-        wanted = as_positions(positions)
-        sources, within = np.empty_like(wanted), np.empty_like(wanted)
-        for stage, places in groups(self._stage_of(wanted)):
-            chosen, index = self._mixtures[stage].locate(wanted[places] - self.stages[stage][0])
-            sources[places], within[places] = chosen, index + self._cursors[stage, chosen]
-        return sources, within
-
-    def runs(self, positions: Ints, by_document: bool) -> Iterator[TokenRanges]:
-        sources, within = self.locate(positions)
-        for number, places in groups(sources):
-            name = self.names[number]
-            for runs in self.sources[name].runs(within[places], by_document):
-                yield runs._replace(source=name, rows=places[runs.rows])
+        return self._epoch_length
 
     def corpora(self) -> dict[str, Corpus]:
         return {name: source.corpus for name, source in self.sources.items()}
 
-    def counts(self, consumed: int) -> dict[str, int]:
-        stage = int(self._stage_of(np.array([consumed]))[0])
-        counts = self._cursors[stage] + self._mixtures[stage].counts(consumed - self.stages[stage][0])
-        return dict(zip(self.names, counts.tolist(), strict=True))
-
-    def positions_of(self, source: str, document: int, consumed: int) -> list[int]:
-        number, positions = self.names.index(source), []
-        cursors = self._cursors[:, number]
-        for index in self.sources[source].positions_of(source, document, self.counts(consumed)[source]):
-            stage = int(np.searchsorted(cursors, index, "right")) - 1
-            positions.append(
-                self.stages[stage][0] + self._mixtures[stage].position(number, index - int(cursors[stage]))
-            )
-        return positions
-
     @property
     def description(self) -> BlendDescription:
-        sources = tuple(replace(source.description, name=name) for name, source in self.sources.items())
-        return BlendDescription(ORDER_VERSION, sources, tuple((at, tuple(weights)) for at, weights in self.stages))
+        sources = [msgspec.structs.replace(source.description, name=name) for name, source in self.sources.items()]
+        stages = [(stage.start, tuple(stage.weights)) for stage in self.stages]
+        return BlendDescription(ORDER_VERSION, tuple(sources), tuple(stages))
+
+    def locate(self, positions: ArrayLike) -> tuple[Ints, Ints]:
+        """Find the source of some samples.
+
+        Args:
+            positions: The samples' places in the blend, from 0.
+
+        Returns:
+            Two arrays: the number of each sample's source, and the sample's position within that source.
+        """
+        wanted = as_positions(positions)
+        source_numbers = np.empty_like(wanted)
+        source_positions = np.empty_like(wanted)
+        for stage, rows in group_by(self._stage_numbers(wanted)):
+            numbers, within_stage = self._mixtures[stage].locate(wanted[rows] - self.stages[stage].start)
+            source_numbers[rows] = numbers
+            source_positions[rows] = self._used_before[stage, numbers] + within_stage
+        return source_numbers, source_positions
+
+    def counts(self, consumed: int) -> dict[str, int]:
+        """Count the samples of each source.
+
+        Args:
+            consumed: How many positions to count, from the start.
+
+        Returns:
+            The samples among them, by source name.
+        """
+        stage = int(self._stage_numbers(np.array([consumed]))[0])
+        counts = self._used_before[stage] + self._mixtures[stage].counts(consumed - self.stages[stage].start)
+        return dict(zip(self.names, counts.tolist(), strict=True))
+
+    def token_ranges(self, positions: Ints, by_document: bool) -> Iterator[TokenRanges]:
+        source_numbers, source_positions = self.locate(positions)
+        for number, rows in group_by(source_numbers):
+            name = self.names[number]
+            for ranges in self.sources[name].token_ranges(source_positions[rows], by_document):
+                yield ranges._replace(source=name, rows=rows[ranges.rows])
+
+    def positions_of(self, source: str, document: int, consumed: int) -> list[int]:
+        number = self.names.index(source)
+        used_before = self._used_before[:, number]
+        positions = []
+        for source_position in self.sources[source].positions_of(source, document, self.counts(consumed)[source]):
+            stage = int(np.searchsorted(used_before, source_position, "right")) - 1
+            within_stage = self._mixtures[stage].position(number, source_position - int(used_before[stage]))
+            positions.append(self.stages[stage].start + within_stage)
+        return positions
+
+    def _stage_numbers(self, positions: Ints) -> Ints:
+        return np.searchsorted([stage.start for stage in self.stages], positions, "right") - 1
+
+    @cached_property
+    def _mixtures(self) -> list[Mixture]:
+        return [Mixture(stage.weights) for stage in self.stages]
+
+    @cached_property
+    def _used_before(self) -> Ints:
+        """[stages, sources]: the samples that each source has given when each stage begins."""
+        used = [[0] * len(self.names)]
+        for number, (stage, following) in enumerate(itertools.pairwise(self.stages)):
+            used.append(self._mixtures[number].counts(following.start - stage.start))
+        return np.cumsum(used, axis=0)
+
+    @cached_property
+    def _epoch_length(self) -> int:
+        """The samples of all sources that have a weight in some stage."""
+        ever_used = np.any([stage.weights for stage in self.stages], axis=0)
+        return sum(len(source) for source in itertools.compress(self.sources.values(), ever_used))
+
+    def _weights_by_start(self, weights: Weights | Mapping[str, Weights]) -> Mapping[str, Weights]:
+        """The user's weights as stages. One set of weights is a single stage."""
+        if isinstance(weights, Mapping):
+            values_are_weights = all(isinstance(value, Mapping | str) for value in weights.values())
+            keys_are_sources = weights.keys() <= self.sources.keys()
+            if values_are_weights and not keys_are_sources:
+                return cast(Mapping[str, Weights], weights)
+        return {"0 samples": cast(Weights, weights)}
+
+    def _read_stages(self, given: Mapping[str, Weights]) -> list[BlendStage]:
+        """The stages in order, without those that change nothing."""
+        stages = []
+        for start, weights in given.items():
+            position = Duration.parse(start, "a blend stage").samples(self.seq_length)
+            stages.append(BlendStage(position, self._read_weights(weights)))
+        stages.sort()
+        if stages[0].start != 0 or len({stage.start for stage in stages}) < len(stages):
+            raise ConfigError(f"blend stages must start at 0 and at different samples; got {list(given)}.")
+        for name in self.names:
+            if not any(isinstance(weights, str) or name in weights for weights in given.values()):
+                raise ConfigError(f"source {name!r} has no weight. Give it one (0 is allowed), or leave it out.")
+        changes = [stage for before, stage in itertools.pairwise(stages) if stage.weights != before.weights]
+        return [stages[0], *changes]
+
+    def _read_weights(self, weights: Weights) -> list[int]:
+        """A whole weight for each source."""
+        if isinstance(weights, str):
+            weights = by_rule(weights, self.corpora())
+        if not isinstance(weights, Mapping):
+            raise ConfigError(f'weights are given by name, as in {{"web": 8, "code": 2}}; got {weights!r}.')
+        for name in weights:
+            if name not in self.sources:
+                raise ConfigError(f"there is a weight for {name!r}, which is not a source: {self.names!r:.200}.")
+        fractions = [exact(name, weights.get(name, Fraction(0))) for name in self.names]
+        if not any(fractions):
+            raise ConfigError("the weights of a blend are all zero.")
+        return whole_weights(fractions)
+
+
+def _check_sources(sources: Mapping[str, GPTDataset]) -> None:
+    """Refuse anything but named datasets whose samples can share a batch."""
+    if not isinstance(sources, Mapping) or not sources or not all(isinstance(name, str) for name in sources):
+        raise ConfigError('a Blend needs its sources by name, as in {"web": dataset}.')
+    first_name, first = next(iter(sources.items()))
+
+    def check_same(setting: str, expected: object, name: str, found: object) -> None:
+        if found != expected:
+            raise ConfigError(
+                f"the sources of a blend need the same {setting}: {first_name!r} has {expected}, "
+                f"and {name!r} has {found}."
+            )
+
+    for name, source in sources.items():
+        if not isinstance(source, GPTDataset):
+            raise ConfigError(f"source {name!r} must be a GPTDataset, not {source!r}.")
+        check_same("seq_length", first.seq_length, name, source.seq_length)
+        check_same("masks", first.masks, name, source.masks)

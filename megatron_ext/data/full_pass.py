@@ -6,26 +6,31 @@ import numpy as np
 
 from megatron_ext.corpus.pair import Ints
 from megatron_ext.corpus.reader import Corpus
+from megatron_ext.data.arrays import group_by
 from megatron_ext.data.gpt import GPTDataset
-from megatron_ext.data.source import Readable, Source, TokenRanges, groups
+from megatron_ext.data.source import SampleReader, Source, TokenRanges
+from megatron_ext.units import divide_up
 
 
-class FullPass(Readable):
-    """The corpora in turn, in stored order. The last sample of each is short, and padded on reading."""
+class FullPass(SampleReader):
+    """The corpora of `data` in turn, in stored order. The last sample of each is short, and padded on reading."""
 
     def __init__(self, data: Source) -> None:
-        self.seq_length, self.masks, self._corpora = data.seq_length, data.masks, data.corpora()
-        self._parts = [GPTDataset(each, self.seq_length, pad_if_short=True) for each in self._corpora.values()]
-        sizes = [-(-(part.corpus.num_tokens - 1) // self.seq_length) for part in self._parts]
-        self._starts = np.cumsum([0, *sizes])
+        self.seq_length = data.seq_length
+        self.masks = data.masks
+        self._corpora = data.corpora()
+        self._datasets = [GPTDataset(corpus, self.seq_length, pad_if_short=True) for corpus in self._corpora.values()]
+        sizes = [divide_up(corpus.num_tokens - 1, self.seq_length) for corpus in self._corpora.values()]
+        self._first_positions = np.cumsum([0, *sizes])  # of each corpus, and then the total
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return int(self._first_positions[-1])
 
     def corpora(self) -> dict[str, Corpus]:
         return self._corpora
 
-    def runs(self, positions: Ints, by_document: bool) -> Iterator[TokenRanges]:
-        for number, places in groups(np.searchsorted(self._starts, positions, "right") - 1):
-            begins = (positions[places] - self._starts[number]) * self.seq_length
-            yield self._parts[number].stored_runs(places, begins, by_document)
+    def token_ranges(self, positions: Ints, by_document: bool) -> Iterator[TokenRanges]:
+        corpus_numbers = np.searchsorted(self._first_positions, positions, "right") - 1
+        for number, rows in group_by(corpus_numbers):
+            first_tokens = (positions[rows] - self._first_positions[number]) * self.seq_length
+            yield self._datasets[number].ranges_in_stored_order(rows, first_tokens, by_document)

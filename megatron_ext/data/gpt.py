@@ -1,31 +1,56 @@
-"""`GPTDataset`: a corpus cut into samples of one length, in a new order each epoch."""
+"""`GPTDataset`: a corpus cut into samples of one length, in a new order each epoch.
+
+An epoch's documents, laid end to end, are its *stream*. Sample n of the stream begins at token n x seq_length, and a
+permutation says which of these samples each position gets.
+"""
 
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import cached_property
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 
 from megatron_ext.corpus.pair import Ints
 from megatron_ext.corpus.reader import Corpus
+from megatron_ext.data.arrays import expand_ranges, group_by
 from megatron_ext.data.description import CorpusDescription, GPTDescription, Shuffle
 from megatron_ext.data.masks import Masks
 from megatron_ext.data.permutation import ORDER_VERSION, derive, permute
-from megatron_ext.data.source import Source, TokenRanges, groups, ranges
+from megatron_ext.data.source import Source, TokenRanges
 from megatron_ext.data.stream import DocumentStream
 from megatron_ext.errors import ConfigError, CorpusError, one_of, whole
+from megatron_ext.units import divide_up
 
 SHUFFLES: tuple[Shuffle, ...] = get_args(Shuffle)
-_WINDOWS = 128  # samples laid out at once: their blocks stay within the processor's cache
+_SAMPLES_AT_ONCE = 128  # located together: their blocks of documents stay within the processor's cache
+_STREAMS_KEPT = 2  # a batch may straddle two epochs
+
+# These are part of the sample order.
+_KEY_TOKENS = 16  # from each end of the corpus
+_SAMPLE_SHUFFLE = 0
+_DOCUMENT_SHUFFLE = 1
 
 
 class GPTDataset(Source):
-    """Samples of `seq_length` + 1 tokens that overlap by one. An epoch leaves out less than one sample.
+    """A corpus as samples of `seq_length` + 1 tokens that overlap by one.
 
-    `shuffle` is "documents" (shuffle documents, cut, shuffle samples), "samples" (cut, shuffle samples) or "none".
-    The other options are Megatron's; `eod_token` defaults to the one in the corpus's sidecar. A corpus
-    shorter than one sample is refused, or with `pad_if_short` becomes one sample whose padding is masked.
+    `len()` is the number of samples in an epoch. Within an epoch no token is a label twice, and less than one
+    sample is left out. `dataset[i]` is Megatron's dict for a sample, as NumPy arrays.
+
+    Args:
+        corpus: The documents, or one part of their split.
+        seq_length: Tokens in a sample.
+        seed: Selects the order. Different corpora get unrelated orders from one seed.
+        shuffle: "documents" shuffles documents, cuts them into samples and shuffles those, as Megatron does.
+            "samples" cuts the documents in their stored order, and shuffles the samples. "none" shuffles nothing.
+        reset_position_ids: Restart positions with each document, and after each end token.
+        reset_attention_mask: Keep tokens from attending to other documents. Samples get `cu_seqlens`.
+        eod_mask_loss: Take no loss where the input is an end token.
+        create_attention_mask: Add Megatron's dense `attention_mask` to each sample.
+        eod_token: The token that ends a document. The default is the one in the corpus's sidecar.
+        pad_if_short: Make a corpus that is shorter than a sample into one sample whose padding is masked.
+            Otherwise such a corpus is refused.
     """
 
     def __init__(
@@ -46,77 +71,34 @@ class GPTDataset(Source):
             raise ConfigError(f"GPTDataset needs a Corpus, not {corpus!r}. (split() gives None for a share of zero.)")
         if corpus.dtype.kind == "f":
             raise CorpusError(f"{corpus.prefix} stores {corpus.dtype} items. Convert it with `megatron-ext merge`.")
-        self.corpus, self.seq_length = corpus, whole("seq_length", seq_length)
+        self.corpus = corpus
+        self.seq_length = whole("seq_length", seq_length)
         self.seed = whole("seed", seed, 0)
         one_of("shuffle", shuffle, SHUFFLES)
         self.shuffle = shuffle
-        self.masks = Masks.checked(
-            corpus,
-            eod_token,
+        self.masks = Masks(
             reset_position_ids=reset_position_ids,
             reset_attention_mask=reset_attention_mask,
             eod_mask_loss=eod_mask_loss,
             create_attention_mask=create_attention_mask,
-        )
-        self._streams: dict[int, DocumentStream] = {}
-        if pad_if_short and 1 < corpus.num_tokens <= seq_length:
-            self.shuffle = "none"
-        elif corpus.num_tokens <= seq_length:
-            raise ConfigError(
-                f"{corpus} has {corpus.num_tokens} tokens, too few for one sample of seq_length {seq_length} + 1. "
-                "Use more data, a larger share of the split, or a shorter sequence."
-            )
+            eod_token=eod_token,
+        ).for_corpus(corpus)
+        self._streams: dict[int, DocumentStream] = {}  # by epoch
+        if corpus.num_tokens <= seq_length:
+            if not pad_if_short or corpus.num_tokens <= 1:
+                raise ConfigError(
+                    f"{corpus} has {corpus.num_tokens} tokens, too few for one sample of seq_length {seq_length} + 1. "
+                    "Use more data, a larger share of the split, or a shorter sequence."
+                )
+            self.shuffle = "none"  # only the stored order can end within a sample
 
     def __len__(self) -> int:
         return max(1, (self.corpus.num_tokens - 1) // self.seq_length)
 
     @cached_property
     def name(self) -> str:
+        """The source's name outside a blend: the last part of the corpus's prefix."""
         return self.corpus.prefix.rpartition("/")[2]
-
-    @cached_property
-    def _key(self) -> int:
-        """Sources that share a seed get unrelated orders: the key takes in content, and never a path or a dtype."""
-        tokens = self.corpus.token_range
-        count = min(16, len(tokens))
-        ends = [self.corpus.pair.read(start, count).tolist() for start in (tokens.start, tokens.stop - count)]
-        return derive(self.seed, len(self.corpus), len(tokens), *ends[0], *ends[1])
-
-    def _stream(self, epoch: int) -> DocumentStream:
-        if (stream := self._streams.get(epoch)) is None:
-            stream = DocumentStream(self.corpus, derive(self._key, epoch, 1))
-            self._streams = {**dict(list(self._streams.items())[-1:]), epoch: stream}
-        return stream
-
-    def _permute(self, samples: Ints, epoch: int, inverse: bool = False) -> Ints:
-        if self.shuffle == "none":
-            return samples
-        return permute(samples, len(self), derive(self._key, epoch, 0), inverse=inverse)
-
-    def runs(self, positions: Ints, by_document: bool) -> Iterator[TokenRanges]:
-        epochs, samples = np.divmod(positions, len(self))
-        for epoch, places in groups(epochs):
-            begins = self._permute(samples[places], epoch) * self.seq_length
-            if self.shuffle != "documents":
-                yield self.stored_runs(places, begins, by_document)
-                continue
-            for first in range(0, len(places), _WINDOWS):
-                windows, *rest = self._stream(epoch).cut(begins[first : first + _WINDOWS], self.seq_length + 1)
-                yield TokenRanges(self.name, self.corpus.pair, places[first + windows], *rest)
-
-    def stored_runs(self, rows: Ints, begins: Ints, by_document: bool) -> TokenRanges:
-        """The samples that begin at tokens `begins` of the corpus in its stored order, cut off at its end."""
-        pair, tokens = self.corpus.pair, self.corpus.token_range
-        low = begins + tokens.start
-        high = np.minimum(low + self.seq_length + 1, tokens.stop)
-        if not by_document:
-            return TokenRanges(self.name, pair, rows, np.zeros_like(rows), low, high - low, None)
-        windows, documents = ranges(*pair.document_at(np.stack([low, high - 1])))
-        starts, lengths = pair.spans(documents)
-        windows, documents, starts, lengths = (array[lengths > 0] for array in (windows, documents, starts, lengths))
-        offsets = np.maximum(starts, low[windows])
-        counts = np.minimum(starts + lengths, high[windows]) - offsets
-        return TokenRanges(self.name, pair, rows[windows], offsets - low[windows], offsets, counts, documents)
 
     def corpora(self) -> dict[str, Corpus]:
         return {self.name: self.corpus}
@@ -124,29 +106,107 @@ class GPTDataset(Source):
     def counts(self, consumed: int) -> dict[str, int]:
         return {self.name: consumed}
 
+    @property
+    def description(self) -> GPTDescription:
+        return GPTDescription(
+            order_version=ORDER_VERSION,
+            corpus=CorpusDescription.of(self.corpus),
+            seq_length=self.seq_length,
+            seed=self.seed,
+            shuffle=self.shuffle,
+            **asdict(self.masks),
+        )
+
+    def token_ranges(self, positions: Ints, by_document: bool) -> Iterator[TokenRanges]:
+        epochs, within_epoch = np.divmod(positions, len(self))
+        for epoch, rows in group_by(epochs):
+            first_tokens = self._shuffle_samples(within_epoch[rows], epoch) * self.seq_length
+            if self.shuffle == "documents":
+                yield from self._ranges_in_shuffled_order(rows, first_tokens, epoch)
+            else:
+                yield self.ranges_in_stored_order(rows, first_tokens, by_document)
+
+    def _ranges_in_shuffled_order(self, rows: Ints, first_tokens: Ints, epoch: int) -> Iterator[TokenRanges]:
+        """The samples that begin at `first_tokens` of an epoch's stream of shuffled documents."""
+        stream = self._stream(epoch)
+        for start in range(0, len(rows), _SAMPLES_AT_ONCE):
+            pieces = stream.cut(first_tokens[start : start + _SAMPLES_AT_ONCE], self.seq_length + 1)
+            yield TokenRanges(
+                source=self.name,
+                pair=self.corpus.pair,
+                rows=rows[start + pieces.samples],
+                columns=pieces.columns,
+                offsets=pieces.offsets,
+                counts=pieces.counts,
+                documents=pieces.documents,
+            )
+
+    def ranges_in_stored_order(self, rows: Ints, first_tokens: Ints, by_document: bool) -> TokenRanges:
+        """The samples that begin at `first_tokens` of the corpus as it is stored, cut off at its end."""
+        pair = self.corpus.pair
+        sample_starts = first_tokens + self.corpus.token_range.start
+        sample_stops = np.minimum(sample_starts + self.seq_length + 1, self.corpus.token_range.stop)
+        if not by_document:
+            columns = np.zeros_like(rows)
+            return TokenRanges(self.name, pair, rows, columns, sample_starts, sample_stops - sample_starts, None)
+
+        first_documents, last_documents = pair.document_at(np.stack([sample_starts, sample_stops - 1]))
+        samples, documents = expand_ranges(first_documents, last_documents)
+        document_starts, lengths = pair.spans(documents)
+        offsets = np.maximum(document_starts, sample_starts[samples])
+        counts = np.minimum(document_starts + lengths, sample_stops[samples]) - offsets
+        not_empty = lengths > 0
+        return TokenRanges(
+            source=self.name,
+            pair=pair,
+            rows=rows[samples][not_empty],
+            columns=(offsets - sample_starts[samples])[not_empty],
+            offsets=offsets[not_empty],
+            counts=counts[not_empty],
+            documents=documents[not_empty],
+        )
+
     def positions_of(self, source: str, document: int, consumed: int) -> list[int]:
         if document not in self.corpus.documents:
             return []
         (offset,), (length,) = self.corpus.pair.spans(np.array([document]))
+        if length == 0:
+            return []
         positions: list[int] = []
-        for epoch in range(-(-consumed // len(self)) if length else 0):
-            shuffled = self.shuffle == "documents"
-            start = self._stream(epoch).start_of(document) if shuffled else offset - self.corpus.token_range.start
-            last = min((start + length - 1) // self.seq_length, len(self) - 1)
-            samples = np.arange(max(start - 1, 0) // self.seq_length, last + 1)
-            positions += (self._permute(samples, epoch, inverse=True) + epoch * len(self)).tolist()
+        for epoch in range(divide_up(consumed, len(self))):
+            if self.shuffle == "documents":
+                start = self._stream(epoch).start_of(document)
+            else:
+                start = offset - self.corpus.token_range.start
+            first_sample = max(start - 1, 0) // self.seq_length  # a sample's first token is also the last one's label
+            last_sample = min((start + length - 1) // self.seq_length, len(self) - 1)
+            within_epoch = self._shuffle_samples(np.arange(first_sample, last_sample + 1), epoch, inverse=True)
+            positions += (epoch * len(self) + within_epoch).tolist()
         return sorted(position for position in positions if position < consumed)
 
-    @property
-    def description(self) -> GPTDescription:
-        return GPTDescription(
-            ORDER_VERSION,
-            CorpusDescription.of(self.corpus),
-            self.seq_length,
-            self.seed,
-            self.shuffle,
-            **asdict(self.masks),
-        )
+    @cached_property
+    def _key(self) -> int:
+        """Sources that share a seed get unrelated orders: the key takes in content, and never a path or a dtype."""
+        tokens = self.corpus.token_range
+        count = min(_KEY_TOKENS, len(tokens))
+        head = self.corpus.pair.read(tokens.start, count).tolist()
+        tail = self.corpus.pair.read(tokens.stop - count, count).tolist()
+        return derive(self.seed, len(self.corpus), len(tokens), *head, *tail)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _shuffle_samples(self, numbers: Ints, epoch: int, inverse: bool = False) -> Ints:
+        """From places in an epoch to samples of its stream, or with `inverse` the other way."""
+        if self.shuffle == "none":
+            return numbers
+        return permute(numbers, len(self), derive(self._key, epoch, _SAMPLE_SHUFFLE), inverse=inverse)
+
+    def _stream(self, epoch: int) -> DocumentStream:
+        """An epoch's shuffled documents. Making them takes a pass over the lengths, so the latest are kept."""
+        stream = self._streams.get(epoch)
+        if stream is None:
+            stream = DocumentStream(self.corpus, derive(self._key, epoch, _DOCUMENT_SHUFFLE))
+            latest = [*self._streams.items(), (epoch, stream)][-_STREAMS_KEPT:]
+            self._streams = dict(latest)  # replaced whole, so that several threads may read
+        return stream
+
+    def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_streams": {}}

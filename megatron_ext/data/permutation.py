@@ -1,62 +1,66 @@
 """Keyed permutations that need no table. This arithmetic is a stored format: see ORDER_VERSION."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 ORDER_VERSION = 1
+"""Checkpoints depend on the sample order. Any change to it needs a new version, and must keep the old ones."""
 
-_MASK = 2**64 - 1
-_GOLDEN = 0x9E3779B97F4A7C15
+_64_BITS = 2**64 - 1
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # SplitMix64's increment, followed by its two multipliers
+_FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9
+_SECOND_MULTIPLIER = 0x94D049BB133111EB
 _ROUNDS = 6
-_SMALL = 1024  # a Feistel network over few bits is visibly uneven, so up to here hashes are sorted instead
+_LARGEST_TABLE = 1024  # a Feistel network over few bits is visibly uneven, so up to here hashes are sorted instead
+_FEW_VALUES = 12  # up to here, NumPy's cost for each call outweighs its speed
+
+_Words = TypeVar("_Words", int, NDArray[Any])  # one 64-bit word, or a uint64 array of them
 
 
-def mix(value: Any) -> Any:
-    """The SplitMix64 finaliser, of an int or a uint64 array."""
+def mix(value: _Words) -> _Words:
+    """The SplitMix64 finaliser, of an int or of each entry of a uint64 array."""
     if isinstance(value, int):
-        value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK
-        value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK
-        return value ^ value >> 31
-    value = value ^ value >> np.uint64(30)
-    value *= np.uint64(0xBF58476D1CE4E5B9)
-    value ^= value >> np.uint64(27)
-    value *= np.uint64(0x94D049BB133111EB)
-    value ^= value >> np.uint64(31)
-    return value
+        value = ((value ^ (value >> 30)) * _FIRST_MULTIPLIER) & _64_BITS
+        value = ((value ^ (value >> 27)) * _SECOND_MULTIPLIER) & _64_BITS
+        return value ^ (value >> 31)
+    else:
+        mixed = value ^ (value >> np.uint64(30))
+        mixed *= np.uint64(_FIRST_MULTIPLIER)
+        mixed ^= mixed >> np.uint64(27)
+        mixed *= np.uint64(_SECOND_MULTIPLIER)
+        mixed ^= mixed >> np.uint64(31)
+        return mixed
 
 
 def derive(*parts: int) -> int:
     """Hash whole numbers into one 64-bit key."""
     key = 0
     for part in parts:
-        key = mix((mix(key + _GOLDEN & _MASK) ^ int(part)) & _MASK)
+        key = mix((key + _GOLDEN_RATIO) & _64_BITS)
+        key = mix((key ^ int(part)) & _64_BITS)
     return key
 
 
 def hashes(key: int, values: NDArray[np.int64]) -> NDArray[np.uint64]:
-    result: NDArray[np.uint64] = mix(values.view(np.uint64) * np.uint64(_GOLDEN) + np.uint64(key))
-    return result
+    """A keyed 64-bit hash of each value."""
+    states: NDArray[np.uint64] = values.view(np.uint64) * np.uint64(_GOLDEN_RATIO) + np.uint64(key)
+    return mix(states)
 
 
 def permute(values: NDArray[np.int64], size: int, key: int, *, inverse: bool = False) -> NDArray[np.int64]:
-    """Where the permutation of range(size) that `key` selects sends `values`."""
-    if size <= _SMALL:
+    """Where the permutation of range(size) that `key` selects sends `values`; with `inverse`, whence they came."""
+    if size <= _LARGEST_TABLE:
         table = _table(size, key)
-        return (np.argsort(table) if inverse else table)[values]
+        if inverse:
+            table = np.argsort(table)
+        return table[values]
     network = _Feistel(size, key, inverse)
-    if len(values) <= 12:  # below this, NumPy's cost for each call outweighs its speed
+    if len(values) <= _FEW_VALUES:
         return np.array([network.walk(value) for value in values.tolist()], np.int64)
-    result = network(values.astype(np.uint64))
-    outside = np.flatnonzero(result >= size)
-    while len(outside) > 12:
-        result[outside] = network(result[outside])
-        outside = outside[result[outside] >= size]
-    result[outside] = [network.walk(value) for value in result[outside].tolist()]
-    permuted: NDArray[np.int64] = result.astype(np.int64)
-    return permuted
+    return network.walk_all(values)
 
 
 @lru_cache(maxsize=64)
@@ -65,23 +69,45 @@ def _table(size: int, key: int) -> NDArray[np.int64]:
 
 
 class _Feistel:
-    """A permutation of the smallest power of two that holds `size`; rounds change the two halves in turn."""
+    """A permutation of the smallest power of two that holds `size`. Its rounds change the two halves in turn.
+
+    A result of `size` or more is sent through the network again until it is inside. That is called cycle walking,
+    and it makes a permutation of range(size).
+    """
 
     def __init__(self, size: int, key: int, inverse: bool) -> None:
         bits = (size - 1).bit_length()
-        self.size, self.low_bits = size, bits // 2
-        self.masks = ((1 << bits - self.low_bits) - 1, (1 << self.low_bits) - 1)
-        rounds = [(number % 2, mix(key + (number + 1) * _GOLDEN & _MASK)) for number in range(_ROUNDS)]
-        self.rounds = rounds[::-1] if inverse else rounds
-
-    def __call__(self, value: Any) -> Any:
-        halves = [value >> self.low_bits, value & self.masks[1]]
-        for side, key in self.rounds:
-            halves[side] = halves[side] ^ mix(halves[1 - side] ^ key) & self.masks[side]
-        return halves[0] << self.low_bits | halves[1]
+        self._size = size
+        self._low_bits = bits // 2
+        self._low_mask = (1 << self._low_bits) - 1
+        self._high_mask = (1 << (bits - self._low_bits)) - 1
+        self._rounds = [(number, mix((key + (number + 1) * _GOLDEN_RATIO) & _64_BITS)) for number in range(_ROUNDS)]
+        if inverse:
+            self._rounds.reverse()
 
     def walk(self, value: int) -> int:
-        """Follow the cycle until it is back inside range(size)."""
-        while (value := self(value)) >= self.size:
-            pass
+        """Permute one value."""
+        value = self._apply(value)
+        while value >= self._size:
+            value = self._apply(value)
         return value
+
+    def walk_all(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Permute many values. The last few that are still outside go on one by one."""
+        result = self._apply(values.astype(np.uint64))
+        outside = np.flatnonzero(result >= self._size)
+        while len(outside) > _FEW_VALUES:
+            result[outside] = self._apply(result[outside])
+            outside = outside[result[outside] >= self._size]
+        result[outside] = [self.walk(value) for value in result[outside].tolist()]
+        return result.astype(np.int64)
+
+    def _apply(self, value: _Words) -> _Words:
+        high: _Words = value >> self._low_bits
+        low: _Words = value & self._low_mask
+        for number, key in self._rounds:
+            if number % 2 == 0:
+                high = high ^ (mix(low ^ key) & self._high_mask)
+            else:
+                low = low ^ (mix(high ^ key) & self._low_mask)
+        return (high << self._low_bits) | low

@@ -1,23 +1,40 @@
-"""What every dataset of ours shares: given where a sample's tokens lie, it can read and describe them."""
+"""What all datasets share. A subclass says where a sample's tokens lie, and the classes here read and trace them.
+
+A *position* is a sample's place in the order in which a run sees the data. Positions count from 0, and run on from
+one epoch into the next.
+"""
 
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from megatron_ext.corpus.pair import Ints, Pair
 from megatron_ext.corpus.reader import Corpus
+from megatron_ext.data.arrays import as_positions
 from megatron_ext.data.description import DataDescription, to_json
-from megatron_ext.data.masks import Masks
-from megatron_ext.errors import ConfigError
+from megatron_ext.data.masks import BatchBuilder, Masks, NumPyOperations, cu_seqlens
+
+Sample: TypeAlias = dict[str, NDArray[Any]]
+"""Megatron's dict for one sample."""
 
 
 class TokenRanges(NamedTuple):
-    """Runs of consecutive tokens in one corpus, and their places in a batch."""
+    """Ranges of consecutive tokens in one corpus, and where they go in a batch. Each array has an entry a range.
+
+    Attributes:
+        source: The name of the corpus.
+        pair: Its files.
+        rows: The row of the batch that the range belongs to.
+        columns: Where in that row the range begins.
+        offsets: Where in the corpus's files it begins, in tokens.
+        counts: Its length.
+        documents: The document that it lies in. None if ranges may cross documents.
+    """
 
     source: str
     pair: Pair
@@ -25,17 +42,39 @@ class TokenRanges(NamedTuple):
     columns: Ints
     offsets: Ints
     counts: Ints
-    documents: Ints | None  # None: a run may cross documents
+    documents: Ints | None
 
 
 class Rows(NamedTuple):
-    tokens: NDArray[Any]  # [n, seq_length + 1], in the narrowest dtype that the corpora allow
-    starts: NDArray[np.bool_] | None  # [n, seq_length]: a row or a document begins here
-    lengths: Ints  # labels of each row that are not padding
+    """Samples as they come from the files, before any mask is computed.
+
+    Attributes:
+        tokens: [n, seq_length + 1], in the narrowest dtype that the corpora allow.
+        label_counts: [n] labels of each row that are not padding.
+        document_starts: [n, seq_length], true where a row or a document begins. None unless the masks need it.
+    """
+
+    tokens: NDArray[np.integer[Any]]
+    label_counts: Ints
+    document_starts: NDArray[np.bool_] | None
+
+    def select(self, start: int, stop: int) -> "Rows":
+        """A view of rows `start` to `stop`."""
+        document_starts = None
+        if self.document_starts is not None:
+            document_starts = self.document_starts[start:stop]
+        return Rows(self.tokens[start:stop], self.label_counts[start:stop], document_starts)
 
 
 class Span(NamedTuple):
-    """Tokens `start` to `stop` of a document. `document` counts from the start of the files, not of a split."""
+    """The part of one document that a sample holds.
+
+    Attributes:
+        source: The name of the document's corpus.
+        document: Its number, counted from the start of the files and not of a split.
+        start: The first token of the document that the sample holds.
+        stop: One past the last such token.
+    """
 
     source: str
     document: int
@@ -43,7 +82,14 @@ class Span(NamedTuple):
     stop: int
 
 
-class Readable(ABC):
+class SampleReader(ABC):
+    """Samples of one length that can be read by position.
+
+    Attributes:
+        seq_length: Tokens in a sample. One more is read, as the last label.
+        masks: What a sample holds beside its tokens.
+    """
+
     seq_length: int
     masks: Masks
 
@@ -52,8 +98,8 @@ class Readable(ABC):
         """Samples in one epoch."""
 
     @abstractmethod
-    def runs(self, positions: Ints, by_document: bool) -> Iterator[TokenRanges]:
-        """Where the samples at `positions` lie; `by_document` cuts the runs at document boundaries."""
+    def token_ranges(self, positions: Ints, by_document: bool) -> Iterator[TokenRanges]:
+        """Where the samples at `positions` lie. With `by_document`, no range crosses the end of a document."""
 
     @abstractmethod
     def corpora(self) -> dict[str, Corpus]:
@@ -61,61 +107,96 @@ class Readable(ABC):
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
+        """The narrowest of uint16, int32 and int64 that holds the tokens of all corpora."""
         stored = {corpus.dtype for corpus in self.corpora().values()}
-        return next(
-            (np.dtype(name) for name in ("u2", "i4") if all(np.can_cast(d, name) for d in stored)), np.dtype("i8")
-        )
+        for candidate in (np.uint16, np.int32):
+            if all(np.can_cast(dtype, candidate) for dtype in stored):
+                return np.dtype(candidate)
+        return np.dtype(np.int64)
 
     def read(self, positions: ArrayLike) -> Rows:
-        wanted, width = as_positions(positions), self.seq_length + 1
+        """The samples at `positions` in their narrow form. A short sample is padded with zeros."""
+        wanted = as_positions(positions)
+        width = self.seq_length + 1
         tokens = np.zeros((len(wanted), width), self.dtype)
-        starts = np.zeros(tokens.shape, np.bool_) if self.masks.need_boundaries else None
-        lengths = np.full(len(wanted), -1)
-        for runs in self.runs(wanted, starts is not None):
-            runs.pair.copy(tokens.reshape(-1), runs.rows * width + runs.columns, runs.offsets, runs.counts)
-            np.add.at(lengths, runs.rows, runs.counts)
+        token_counts = np.zeros(len(wanted), np.int64)
+        starts = None
+        if self.masks.need_boundaries:
+            starts = np.zeros(tokens.shape, np.bool_)
+        for ranges in self.token_ranges(wanted, by_document=self.masks.need_boundaries):
+            ranges.pair.copy(tokens.reshape(-1), ranges.rows * width + ranges.columns, ranges.offsets, ranges.counts)
+            np.add.at(token_counts, ranges.rows, ranges.counts)
             if starts is not None:
-                starts[runs.rows, runs.columns] = True
-        return Rows(tokens, None if starts is None else starts[:, :-1], lengths)
+                starts[ranges.rows, ranges.columns] = True
+        if starts is not None:
+            starts = starts[:, :-1]  # the last token is only a label
+        return Rows(tokens, token_counts - 1, starts)
 
     def take(self, positions: ArrayLike) -> Ints:
-        """Tokens [n, seq_length + 1]. Positions run on into later epochs."""
+        """Read the tokens of some samples.
+
+        Args:
+            positions: The samples' places in the order, from 0. They run on into later epochs.
+
+        Returns:
+            An int64 array [len(positions), seq_length + 1]. A row without its last token is the model's input,
+            and without its first token the labels.
+        """
         return self.read(positions).tokens.astype(np.int64)
 
     def documents(self, positions: ArrayLike) -> list[list[Span]]:
-        """For each position, the parts of documents that make up its sample."""
+        """Find the documents of some samples, without reading their tokens.
+
+        Args:
+            positions: The samples' places in the order, from 0.
+
+        Returns:
+            For each sample, the (source, document, start, stop) spans that make it up, in order.
+        """
         wanted = as_positions(positions)
         spans: list[list[Span]] = [[] for _ in wanted]
-        for runs in self.runs(wanted, True):
-            documents = np.asarray(runs.documents)
-            begins = runs.offsets - runs.pair.starts(documents)
-            columns = (array.tolist() for array in (runs.rows, documents, begins, begins + runs.counts))
-            for row, document, start, stop in zip(*columns, strict=True):
-                spans[row].append(Span(runs.source, document, start, stop))
+        for ranges in self.token_ranges(wanted, by_document=True):
+            documents = np.asarray(ranges.documents)
+            starts = ranges.offsets - ranges.pair.starts(documents)
+            table = np.column_stack([ranges.rows, documents, starts, starts + ranges.counts])
+            for row, document, start, stop in table.tolist():
+                spans[row].append(Span(ranges.source, document, start, stop))
         return spans
 
-    def __getitem__(self, index: int) -> dict[str, NDArray[Any]]:
+    def samples(self, positions: ArrayLike, masks: Masks | None = None) -> list[Sample]:
+        """Megatron's dict for each position. `masks` may differ from the dataset's own in the dense mask."""
+        if masks is None:
+            masks = self.masks
+        rows = self.read(positions)
+        builder = BatchBuilder(masks, self.seq_length, NumPyOperations())
+        batch = builder.build(rows.tokens, rows.label_counts, rows.document_starts)
+        if masks.reset_attention_mask and rows.document_starts is not None:
+            batch["cu_seqlens"] = cu_seqlens(rows.document_starts, self.seq_length + 1)  # one width, so they collate
+        return [{key: array[row] for key, array in batch.items()} for row in range(len(rows.tokens))]
+
+    def __getitem__(self, index: int) -> Sample:
         """Megatron's dict for a sample of the first epoch, as NumPy arrays."""
         return self.__getitems__([index])[0]
 
-    def __getitems__(self, indices: Iterable[int]) -> list[dict[str, NDArray[Any]]]:
-        size, wanted = len(self), [operator.index(index) for index in indices]
-        if outside := [index for index in wanted if not -size <= index < size]:
-            raise IndexError(f"sample {outside[0]} lies outside an epoch of {size}; take() reads later epochs.")
-        return self.samples([index % size for index in wanted])
-
-    def samples(self, positions: ArrayLike, masks: Masks | None = None) -> list[dict[str, NDArray[Any]]]:
-        tokens, starts, lengths = self.read(positions)
-        return [
-            (masks or self.masks).sample(row, None if starts is None else starts[n], lengths[n])
-            for n, row in enumerate(tokens)
-        ]
+    def __getitems__(self, indices: Iterable[int]) -> list[Sample]:
+        """Several samples in one read. torch's `DataLoader` calls this."""
+        size = len(self)
+        positions = []
+        for index in map(operator.index, indices):
+            if not -size <= index < size:
+                raise IndexError(f"sample {index} lies outside an epoch of {size}; take() reads later epochs.")
+            positions.append(index % size)
+        return self.samples(positions)
 
 
-class Source(Readable):
-    """Data that a plan can train on: its order can be stored, counted and searched."""
+class Source(SampleReader):
+    """Data that a plan can train on: its order can be stored, counted and searched.
 
-    limit: int | None = None  # the number of positions, if they do not run on for ever
+    Attributes:
+        limit: The number of positions, or None if they run on for ever.
+    """
+
+    limit: int | None = None
 
     @property
     @abstractmethod
@@ -133,28 +214,3 @@ class Source(Readable):
     @abstractmethod
     def positions_of(self, source: str, document: int, consumed: int) -> list[int]:
         """Those of the first `consumed` positions whose samples hold tokens of a document."""
-
-
-def as_positions(positions: ArrayLike) -> Ints:
-    array = (
-        np.arange(positions.start, positions.stop, positions.step)
-        if isinstance(positions, range)
-        else np.asarray(positions)
-    )
-    if array.ndim != 1 or (array.size and (array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= 2**63)):
-        raise ConfigError(f"positions are a flat sequence of whole numbers from 0 to 2^63 - 1; got {positions!r:.60}.")
-    return array.astype(np.int64, copy=False)
-
-
-def ranges(first: Ints, last: Ints) -> tuple[Ints, Ints]:
-    """Spell out the inclusive ranges: for each member, the number of its range and its value."""
-    counts = last - first + 1
-    owners = np.repeat(np.arange(len(counts)), counts)
-    return owners, np.arange(len(owners)) + (first - (np.cumsum(counts) - counts))[owners]
-
-
-def groups(keys: Ints) -> Iterator[tuple[int, Ints]]:
-    """Each distinct key, with the places that hold it."""
-    order = np.argsort(keys, kind="stable")
-    for places in np.split(order, np.flatnonzero(np.diff(keys[order])) + 1) if len(keys) else ():
-        yield int(keys[places[0]]), places

@@ -1,84 +1,151 @@
-"""One epoch's stream of shuffled documents, without a table of the documents.
+"""One epoch's stream of shuffled documents, without a table of the documents. This arithmetic is a stored format.
 
-The documents fill a grid row by row. Each row is rotated by a keyed amount, and a column is a block. The stream is
-the blocks in turn, each in a keyed order. Only the blocks' token counts are kept: 8 bytes for 256 documents.
+The documents fill a grid row by row. Each row is rotated by a keyed amount, and a column is then a *block*. The stream
+is the blocks in turn, each in a keyed order. With ten documents in three rows:
+
+    stored        rotated       stream
+    0 1 2 3       2 3 0 1       (5 2 8) (9 3 6) (0 7) (4 1)
+    4 5 6 7       5 6 7 4
+    8 9 . .       8 9 . .
+
+Only the token at which each block begins is kept: 8 bytes for 256 documents. To find a token of the stream, we look
+up its block, and put that one block in order.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from megatron_ext.corpus.pair import Ints
 from megatron_ext.corpus.reader import Corpus
+from megatron_ext.data.arrays import expand_ranges
 from megatron_ext.data.permutation import derive, hashes
-from megatron_ext.data.source import ranges
+from megatron_ext.units import divide_up
 
 _ROWS = 256
 _ONE_BLOCK = 4096  # up to here all documents form one block, which is a true shuffle
-_ROW_BITS = np.uint64(_ONE_BLOCK - 1)
+_ROW_BITS = np.uint64(_ONE_BLOCK - 1)  # enough for the number of any row
+
+
+class Pieces(NamedTuple):
+    """The parts of documents that make up some samples. Each array has an entry a piece."""
+
+    samples: Ints  # which of the samples the piece belongs to
+    columns: Ints  # where in that sample it begins
+    offsets: Ints  # where in the corpus's files it begins, in tokens
+    counts: Ints  # its length
+    documents: Ints
+
+
+class _OrderedBlocks(NamedTuple):
+    """Some blocks in stream order, end to end. Each has an entry for every row of the grid, even an empty cell."""
+
+    documents: Ints
+    ends: Ints  # the token of the stream at which each document ends; an empty cell has no length
 
 
 class DocumentStream:
+    """The documents of `corpus` in the order that `key` selects."""
+
     def __init__(self, corpus: Corpus, key: int) -> None:
-        self.corpus, self.order_key, count = corpus, derive(key, 0), len(corpus)
-        self.width = width = 1 if count <= _ONE_BLOCK else -(-count // _ROWS)
-        self.row_starts = np.arange(0, count, width)
-        self.rotations = (hashes(derive(key, 1), self.row_starts) % np.uint64(width)).astype(np.int64)
-        self.block_starts = np.zeros(width + 1, np.int64)
-        self._only_block: tuple[Ints, Ints] | None = None
-        if width == 1:
-            self._only_block = self._lay_out(np.zeros(1, np.int64))
-            self.block_starts[1] = self._only_block[1][-1]
+        self._corpus = corpus
+        self._order_key = derive(key, 0)
+        self._block_count = 1
+        if len(corpus) > _ONE_BLOCK:
+            self._block_count = divide_up(len(corpus), _ROWS)
+        self._row_starts = np.arange(0, len(corpus), self._block_count)
+        self._rotations = (hashes(derive(key, 1), self._row_starts) % np.uint64(self._block_count)).astype(np.int64)
+        self._block_starts = np.zeros(self._block_count + 1, np.int64)  # in tokens; the last is the stream's length
+        self._only_block: _OrderedBlocks | None = None
+        if self._block_count == 1:
+            self._only_block = self._order_blocks(np.zeros(1, np.int64))
+            self._block_starts[1] = self._only_block.ends[-1]
         else:
-            self._sum_blocks()
-        if self.block_starts[-1] != corpus.num_tokens:
+            np.cumsum(self._block_lengths(), out=self._block_starts[1:])
+        if self._block_starts[-1] != corpus.num_tokens:
             raise corpus.pair.damaged("its lengths do not add up to its tokens")
 
-    def _sum_blocks(self) -> None:
-        documents, width = self.corpus.documents, self.width
-        sums = np.zeros(2 * width, np.int64)  # the two halves are folded together, which completes each rotation
-        for start, rotation in zip(documents[::width], self.rotations.tolist(), strict=True):
-            lengths = self.corpus.pair.document_lengths(slice(start, min(start + width, documents.stop)))
-            sums[width - rotation : width - rotation + len(lengths)] += lengths
-        np.cumsum(sums[:width] + sums[width:], out=self.block_starts[1:])
+    def cut(self, first_tokens: Ints, length: int) -> Pieces:
+        """The pieces of the samples of `length` tokens that begin at `first_tokens` of the stream."""
+        edges = np.stack([first_tokens, first_tokens + length - 1])
+        blocks = self._blocks_between(edges)
+        documents, ends = self._order_blocks(blocks)
+        first_cells, last_cells = np.searchsorted(ends, edges, "right")
+        samples, cells = expand_ranges(first_cells, last_cells)
 
-    def _lay_out(self, blocks: Ints) -> tuple[Ints, Ints]:
-        """The documents of ascending `blocks` in stream order, and where each ends. Empty cells have no length."""
-        if self._only_block:
-            return self._only_block
-        count = len(self.corpus)
-        cells = blocks[:, None] + self.rotations
-        cells -= (cells >= self.width) * self.width
-        cells += self.row_starts
-        keys = hashes(self.order_key, cells) & ~_ROW_BITS | np.arange(cells.shape[1], dtype=np.uint64)
-        keys.sort(axis=1)  # with the row in the low bits this is an argsort, several times quicker
-        order = (keys & _ROW_BITS).view(np.int64) + np.arange(0, cells.size, cells.shape[1])[:, None]
-        cells = cells.reshape(-1)[order]
-        documents = np.minimum(cells, count - 1) + self.corpus.documents.start
-        lengths = self.corpus.pair.document_lengths(documents) * (cells < count)
-        ends = np.cumsum(lengths, axis=1, dtype=np.int64) + self.block_starts[blocks, None]
-        return documents.reshape(-1), ends.reshape(-1)
+        # A document begins where the one before it ends, unless it is the first of its block.
+        block_indices, places_in_block = np.divmod(cells, len(self._row_starts))
+        starts = np.where(places_in_block > 0, ends[cells - 1], self._block_starts[blocks[block_indices]])
+        not_empty = ends[cells] != starts
+        samples = samples[not_empty]
+        starts = starts[not_empty]
+        stops = ends[cells[not_empty]]
+        documents = documents[cells[not_empty]]
 
-    def cut(self, begins: Ints, width: int) -> tuple[Ints, Ints, Ints, Ints, Ints]:
-        """The runs of the windows of `width` tokens at `begins`: window, column, offset, count and document."""
-        edges = np.stack([begins, begins + width - 1])
-        blocks = np.sort(ranges(*(np.searchsorted(self.block_starts, edges, "right") - 1))[1])
-        blocks = blocks[np.diff(blocks, prepend=-1) > 0]
-        documents, ends = self._lay_out(blocks)
-        windows, cells = ranges(*np.searchsorted(ends, edges, "right"))
-        heights = len(self.row_starts)
-        starts = np.where(cells % heights, ends[cells - 1], self.block_starts[blocks[cells // heights]])
-        filled = ends[cells] != starts
-        windows, cells, starts = windows[filled], cells[filled], starts[filled]
-        offsets, lengths = self.corpus.pair.spans(documents[cells])
-        if (lengths != ends[cells] - starts).any():
-            raise self.corpus.pair.damaged("its lengths and offsets disagree")
-        low = np.maximum(starts, begins[windows])
-        high = np.minimum(ends[cells], begins[windows] + width)
-        return windows, low - begins[windows], offsets + low - starts, high - low, documents[cells]
+        offsets, lengths = self._corpus.pair.spans(documents)
+        if (lengths != stops - starts).any():
+            raise self._corpus.pair.damaged("its lengths and offsets disagree")
+        sample_starts = first_tokens[samples]
+        piece_starts = np.maximum(starts, sample_starts)
+        piece_stops = np.minimum(stops, sample_starts + length)
+        return Pieces(
+            samples=samples,
+            columns=piece_starts - sample_starts,
+            offsets=offsets + piece_starts - starts,
+            counts=piece_stops - piece_starts,
+            documents=documents,
+        )
 
     def start_of(self, document: int) -> int:
-        """Where in the stream a document, by its number in the files, begins."""
-        row, column = divmod(document - self.corpus.documents.start, self.width)
-        block = (column - int(self.rotations[row])) % self.width
-        documents, ends = self._lay_out(np.array([block]))
-        starts = np.concatenate([self.block_starts[block : block + 1], ends[:-1]])
+        """The token of the stream at which a document begins, given its number in the files."""
+        row, column = divmod(document - self._corpus.documents.start, self._block_count)
+        block = (column - int(self._rotations[row])) % self._block_count
+        documents, ends = self._order_blocks(np.array([block]))
+        starts = np.concatenate([self._block_starts[block : block + 1], ends[:-1]])
         return int(starts[np.argmax((documents == document) & (ends > starts))])
+
+    def _block_lengths(self) -> Ints:
+        """The tokens in each block, from one sequential pass over the documents' lengths."""
+        documents = self._corpus.documents
+        width = self._block_count
+        sums = np.zeros(2 * width, np.int64)  # each row is added at a shift, and folding the halves makes it a rotation
+        for start, rotation in zip(documents[::width], self._rotations.tolist(), strict=True):
+            lengths = self._corpus.pair.document_lengths(slice(start, min(start + width, documents.stop)))
+            shift = width - rotation
+            sums[shift : shift + len(lengths)] += lengths
+        return sums[:width] + sums[width:]
+
+    def _blocks_between(self, edges: Ints) -> Ints:
+        """The blocks that hold any token from `edges[0]` to `edges[1]`, each once, in ascending order."""
+        first_blocks, last_blocks = np.searchsorted(self._block_starts, edges, "right") - 1
+        _, blocks = expand_ranges(first_blocks, last_blocks)
+        blocks.sort()
+        distinct: Ints = blocks[np.diff(blocks, prepend=-1) > 0]
+        return distinct
+
+    def _order_blocks(self, blocks: Ints) -> _OrderedBlocks:
+        """Put the documents of ascending `blocks` in stream order."""
+        if self._only_block is not None:
+            return self._only_block
+        cells = self._shuffle_cells(self._cells_of(blocks))
+        count = len(self._corpus)
+        documents = np.minimum(cells, count - 1) + self._corpus.documents.start  # an empty cell names the last one
+        lengths = self._corpus.pair.document_lengths(documents) * (cells < count)
+        ends = np.cumsum(lengths, axis=1, dtype=np.int64) + self._block_starts[blocks, None]
+        return _OrderedBlocks(documents.reshape(-1), ends.reshape(-1))
+
+    def _cells_of(self, blocks: Ints) -> Ints:
+        """[blocks, rows]: the cells of the stored grid that the rotations bring into each block."""
+        cells = blocks[:, None] + self._rotations
+        cells -= (cells >= self._block_count) * self._block_count  # a remainder, without the slow division
+        cells += self._row_starts
+        return cells
+
+    def _shuffle_cells(self, cells: Ints) -> Ints:
+        """Sort the cells of each block by their hashes."""
+        height = cells.shape[1]
+        keys = (hashes(self._order_key, cells) & ~_ROW_BITS) | np.arange(height, dtype=np.uint64)
+        keys.sort(axis=1)  # with the row in the low bits this is an argsort, several times quicker
+        rows = (keys & _ROW_BITS).view(np.int64)
+        shuffled: Ints = cells.reshape(-1)[rows + np.arange(0, cells.size, height)[:, None]]
+        return shuffled

@@ -1,117 +1,61 @@
-"""`build_loaders`: a plan's microbatches on every rank that needs them."""
+"""`build_loaders`: a plan's microbatches on every rank that needs them.
 
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+Most ranks never open a corpus. Rank 0 checks the plan and sends everyone a summary of it, from which each rank knows
+the shape of every batch. Only the ranks that read then need the plan itself.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Self
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeAlias, cast, get_args
 
-import torch
-
-from megatron_ext.batch import BatchSchedule
 from megatron_ext.data.full_pass import FullPass
-from megatron_ext.data.source import Readable, Source
+from megatron_ext.data.source import SampleReader, Source
 from megatron_ext.errors import ConfigError, one_of, whole
-from megatron_ext.loading.batches import Batch, Wire, context_slice
-from megatron_ext.loading.workers import GlobalBatch, Shares, buffers_of, read_ahead
+from megatron_ext.loading.iterators import BatchReceiver, EvaluationSet, SampleFormat, TrainingIterator, TrainingSteps
+from megatron_ext.loading.workers import BatchReader, GlobalBatch, StartMethod, Workers
 from megatron_ext.parallel import World
 from megatron_ext.plan import Plan
+from megatron_ext.units import round_up
+
+_Part: TypeAlias = Literal["valid", "test"]
 
 
-@dataclass(frozen=True)
-class _Route:
-    """How the batches of one dataset reach this rank."""
-
-    world: World
-    wire: Wire
-    needed: bool
-    shares: Shares | None  # None where this rank does not read
-
-
-class MicrobatchIterator:
-    """Megatron's dicts, or empty ones on a stage that needs no data. Each global batch costs one broadcast."""
-
-    def __init__(self, route: _Route, batches: Iterable[GlobalBatch], buffers: Iterator[Any] | None = None) -> None:
-        self._route, self._batches, self._buffers = route, iter(batches), buffers
-        self._current: Iterator[Batch] = iter(())
-        self.seconds_waited = 0.0
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Batch:
-        while (microbatch := next(self._current, None)) is None:
-            started = time.perf_counter()
-            self._current = self._receive(next(self._batches))
-            self.seconds_waited += time.perf_counter() - started
-        return microbatch
-
-    def _receive(self, batch: GlobalBatch) -> Iterator[Batch]:
-        route, world = self._route, self._route.world
-        rows, micro = batch.size // world.data_size, world.layout.micro_batch_size
-        if not route.needed:
-            return ({} for _ in range(rows // micro))
-        if route.shares is None:
-            buffer = torch.empty(route.wire.size(rows), dtype=torch.uint8, device=world.device)
-        else:
-            buffer = next(self._buffers or buffers_of([route.shares[[batch]]])).to(world.device, non_blocking=True)
-        world.broadcast_batch(buffer)
-        unpacked = route.wire.unpack(buffer, rows, micro)
-        return (context_slice(each, world.context_rank, world.layout.context) for each in unpacked)
-
-    def close(self) -> None:
-        """End the workers."""
-        self._batches, self._current, self._buffers = iter(()), iter(()), None
-
-
-@dataclass(frozen=True)
-class EvaluationSet:
-    """The same samples at every `iter()`, padded so that all ranks run the same number of microbatches."""
-
-    _route: _Route
-    _batches: list[GlobalBatch]
-
-    @property
-    def num_microbatches(self) -> list[int]:
-        """For each call of a scheduler."""
-        world = self._route.world
-        return [batch.size // (world.data_size * world.layout.micro_batch_size) for batch in self._batches]
-
-    def __iter__(self) -> MicrobatchIterator:
-        return MicrobatchIterator(self._route, self._batches)
-
-
-@dataclass(frozen=True)
+@dataclass
 class Loaders:
-    train: MicrobatchIterator
+    """What `build_loaders` returns. The three flags are the same on all ranks.
+
+    Attributes:
+        train: The microbatches of all remaining steps, in one iterator.
+        valid: The validation sets by name. Call a scheduler on one `iter(set)`, once for each entry of
+            `set.num_microbatches`.
+        test: The test sets by name.
+        do_train: Whether any step remained when the loaders were built, or after the latest `seek`.
+        do_valid: Whether there is a validation set.
+        do_test: Whether there is a test set.
+    """
+
+    train: TrainingIterator
     valid: Mapping[str, EvaluationSet]
     test: Mapping[str, EvaluationSet]
     do_train: bool
     do_valid: bool
     do_test: bool
 
+    def seek(self, consumed_samples: int) -> None:
+        """Make `train` go on from another step boundary, earlier or later. Call it on all ranks, with one value.
+
+        `train` stays the same object. What was read ahead is dropped, and the workers start anew.
+
+        Args:
+            consumed_samples: A count of samples at which a step ends, or 0.
+        """
+        self.train.seek(consumed_samples)
+        self.do_train = self.train.steps.any_left(consumed_samples)
+
     def close(self) -> None:
+        """End the workers."""
         self.train.close()
-
-
-@dataclass(frozen=True)
-class _Steps:
-    batch: BatchSchedule
-    consumed: int
-    until: int
-
-    def __iter__(self) -> Iterator[GlobalBatch]:
-        for start, size, steps in self.batch.stages_from(self.consumed, self.until):
-            yield from (GlobalBatch(start + step * size, size, size) for step in range(steps or 0))
-
-
-@dataclass(frozen=True)
-class _Outline:
-    """What a rank that does not read must know of the plan."""
-
-    steps: _Steps
-    wire: Wire
-    sets: dict[tuple[str, str], tuple[Wire, int]]  # for (split, name): its wire and its number of samples
 
 
 def build_loaders(
@@ -122,77 +66,171 @@ def build_loaders(
     eval_iters: int = 10,
     full_validation: bool = False,
     num_workers: int = 1,
-    multiprocessing_context: str | None = None,
+    multiprocessing_context: StartMethod | None = None,
     vocab_size: int | None = None,
     every_stage: bool = False,
 ) -> Loaders:
-    """Data is read on tensor rank 0 of the first and last stage, and on the others if they need document boundaries.
+    """Make the iterators of a plan's microbatches. All ranks call this together, and an error on one reaches all.
 
-    A function given as `plan` is called on reading ranks only. `every_stage` gives batches to all stages.
+    Data is read on tensor rank 0 of the first and last pipeline stage, and of the other stages if they need document
+    boundaries. It is broadcast to the other tensor ranks. A stage that needs no data gets empty dicts.
+
+    Args:
+        world: From `initialize`.
+        plan: The plan, or a function that makes it. A function is called only on ranks that read.
+        consumed_samples: The samples that the run has consumed. Training goes on from rank 0's count.
+        eval_iters: The size of each evaluation set, in global batches of the final size. 0 leaves the sets out.
+        full_validation: Evaluate on every token of each set once, whatever `eval_iters` is.
+        num_workers: Processes that read ahead, on each rank that reads. With 0, the rank reads by itself.
+        multiprocessing_context: How workers start: "fork", "spawn" or "forkserver". None is Python's default.
+        vocab_size: If given, a token of this value or more is refused, and its document is named.
+        every_stage: Give the batches to all pipeline stages.
+
+    Returns:
+        The training iterator, the evaluation sets, and flags that say which of them have data.
     """
-    (
-        whole("consumed_samples", consumed_samples, 0),
-        whole("eval_iters", eval_iters, 0),
-        whole("num_workers", num_workers, 0),
-    )
+    consumed_samples = whole("consumed_samples", consumed_samples, 0)
+    eval_iters = whole("eval_iters", eval_iters, 0)
+    num_workers = whole("num_workers", num_workers, 0)
     if multiprocessing_context is not None:
-        one_of("multiprocessing_context", multiprocessing_context, ("fork", "spawn", "forkserver"))
-    layout = world.layout
-    built: list[Plan] = []
+        one_of("multiprocessing_context", multiprocessing_context, get_args(StartMethod))
+    workers = Workers(num_workers, multiprocessing_context, pin_memory=world.device.type == "cuda")
+    builder = _LoaderBuilder(world, plan, eval_iters, full_validation, vocab_size, every_stage)
 
-    def local_plan() -> Plan:
-        if not built:
-            built.append(plan if isinstance(plan, Plan) else plan())
-        return built[0]
-
-    def dataset(split: str, name: str) -> Readable:
-        data: Source = getattr(local_plan(), split)[name]
-        return FullPass(data) if full_validation else data
-
-    def route(wire: Wire, data: Callable[[], Readable]) -> _Route:
-        needed = every_stage or world.is_first_stage or world.is_last_stage or wire.masks.reset_attention_mask
-        if layout.context > 1 and wire.masks.reset_attention_mask:
-            raise ConfigError("reset_attention_mask cannot be combined with context parallelism.")
-        if not needed or world.tensor_rank:
-            return _Route(world, wire, needed, None)
-        if Wire.of(readable := data()) != wire:
-            raise ConfigError(f"this rank's data is {Wire.of(readable)}, and that of rank 0 is {wire}.")
-        return _Route(
-            world, wire, True, Shares(readable, layout.micro_batch_size, world.data_rank, world.data_size, vocab_size)
-        )
-
-    outline: Any = None
+    summary = None
     with world.together():
         if world.rank == 0:
-            whole_plan = local_plan()
-            layout.check_batch(whole_plan.batch, world.data_size, consumed_samples)
-            layout.check_seq_length(whole_plan.seq_length)
-            if vocab_size is not None:
-                whole_plan.check_vocabulary(vocab_size)
-            names = [(split, name) for split in ("valid", "test") for name in getattr(whole_plan, split)]
-            datasets = {key: dataset(*key) for key in names if eval_iters or full_validation}
-            wanted = eval_iters * whole_plan.batch.final_size
-            sets = {key: (Wire.of(data), len(data) if full_validation else wanted) for key, data in datasets.items()}
-            outline = _Outline(
-                _Steps(whole_plan.batch, consumed_samples, whole_plan.samples), Wire.of(whole_plan.data), sets
-            )
-    outline = world.broadcast_object(outline)
-    splits: dict[str, dict[str, EvaluationSet]] = {"valid": {}, "test": {}}
-    do_train = next(iter(outline.steps), None) is not None
+            builder.check_plan(consumed_samples)
+            summary = builder.summarize_plan(consumed_samples)
+    summary = cast(_PlanSummary, world.broadcast_object(summary))
+
     with world.together():
-        for (split, name), (wire, samples) in outline.sets.items():
-            batches = list(_evaluation_batches(world, samples, outline.steps.batch.final_size))
-            splits[split][name] = EvaluationSet(route(wire, partial(dataset, split, name)), batches)
-        train, buffers = route(outline.wire, lambda: local_plan().data), None
-        if train.shares and do_train:
-            pin = world.device.type == "cuda"
-            buffers = read_ahead(train.shares, outline.steps, num_workers, multiprocessing_context, pin)
-    flags = world.broadcast_flags(do_train, bool(splits["valid"]), bool(splits["test"]))
-    return Loaders(MicrobatchIterator(train, outline.steps, buffers), splits["valid"], splits["test"], *flags)
+        valid = builder.evaluation_sets(summary, "valid")
+        test = builder.evaluation_sets(summary, "test")
+        receiver = builder.training_receiver(summary)
+        train = TrainingIterator(receiver, summary.steps, workers, summary.consumed)
+    return Loaders(train, valid, test, summary.steps.any_left(summary.consumed), bool(valid), bool(test))
 
 
-def _evaluation_batches(world: World, samples: int, batch_size: int) -> Iterator[GlobalBatch]:
-    unit = world.layout.micro_batch_size * world.data_size * world.layout.microbatch_multiple
-    for start in range(0, samples, size := -(-batch_size // unit) * unit):
-        real = min(size, samples - start)
-        yield GlobalBatch(start, -(-real // unit) * unit, real)
+class _SetSummary(NamedTuple):
+    """One evaluation set, for a rank that may not have its data."""
+
+    format: SampleFormat
+    samples: int
+
+
+@dataclass(frozen=True)
+class _PlanSummary:
+    """What every rank must know of the plan. Its size does not grow with the number of sources in a blend."""
+
+    steps: TrainingSteps
+    consumed: int  # where training goes on
+    format: SampleFormat
+    sets: dict[_Part, dict[str, _SetSummary]]
+
+
+@dataclass
+class _LoaderBuilder:
+    """The steps of `build_loaders` on one rank. The fields are its arguments."""
+
+    world: World
+    given_plan: Plan | Callable[[], Plan]
+    eval_iters: int
+    full_validation: bool
+    vocab_size: int | None
+    every_stage: bool
+
+    @cached_property
+    def plan(self) -> Plan:
+        """Made at its first use, and so only on ranks that read."""
+        if isinstance(self.given_plan, Plan):
+            return self.given_plan
+        return self.given_plan()
+
+    def check_plan(self, consumed: int) -> None:
+        """Refuse now what the layout or the vocabulary would fail on later."""
+        self.world.layout.check_batch(self.plan.batch, self.world.data_size, consumed)
+        for seq_length in self.plan.data_by_seq_length:
+            self.world.layout.check_seq_length(seq_length)
+        if self.vocab_size is not None:
+            self.plan.check_vocabulary(self.vocab_size)
+
+    def summarize_plan(self, consumed: int) -> _PlanSummary:
+        plan = self.plan
+        return _PlanSummary(
+            steps=TrainingSteps(plan.batch, plan.seq_lengths, plan.samples),
+            consumed=consumed,
+            format=SampleFormat.of(plan.data),
+            sets={"valid": self._summarize_sets("valid"), "test": self._summarize_sets("test")},
+        )
+
+    def _summarize_sets(self, part: _Part) -> dict[str, _SetSummary]:
+        summaries = {}
+        for name, data in self._sets(part).items():
+            if self.full_validation:
+                summaries[name] = _SetSummary(SampleFormat.of(data), len(FullPass(data)))
+            elif self.eval_iters:
+                summaries[name] = _SetSummary(SampleFormat.of(data), self.eval_iters * self.plan.batch.final_size)
+        return summaries
+
+    def _sets(self, part: _Part) -> Mapping[str, Source]:
+        if part == "valid":
+            return self.plan.valid
+        return self.plan.test
+
+    def training_receiver(self, summary: _PlanSummary) -> BatchReceiver:
+        reader = None
+        if self._reads(summary.format):
+            _check_same_format(self.plan.data, summary.format)
+            reader = self._reader(self.plan.data_by_seq_length)
+        return self._receiver(summary.format, reader)
+
+    def evaluation_sets(self, summary: _PlanSummary, part: _Part) -> dict[str, EvaluationSet]:
+        sets = {}
+        for name, wanted in summary.sets[part].items():
+            reader = None
+            if self._reads(wanted.format):
+                data = self._evaluation_data(part, name)
+                _check_same_format(data, wanted.format)
+                reader = self._reader({data.seq_length: data})
+            batches = self._evaluation_batches(wanted, summary.steps.batch.final_size)
+            sets[name] = EvaluationSet(self._receiver(wanted.format, reader), list(batches))
+        return sets
+
+    def _evaluation_data(self, part: _Part, name: str) -> SampleReader:
+        data = self._sets(part)[name]
+        if self.full_validation:
+            return FullPass(data)
+        return data
+
+    def _evaluation_batches(self, wanted: _SetSummary, batch_size: int) -> Iterator[GlobalBatch]:
+        """Batches of about `batch_size`, each padded to a size that the layout can run."""
+        multiple = self.world.layout.batch_multiple(self.world.data_size)
+        full_size = round_up(batch_size, multiple)
+        for start in range(0, wanted.samples, full_size):
+            samples = min(full_size, wanted.samples - start)
+            yield GlobalBatch(start, round_up(samples, multiple), samples, wanted.format.seq_length)
+
+    def _needs_data(self, sample_format: SampleFormat) -> bool:
+        """The first stage embeds, the last takes the loss, and every stage attends within documents."""
+        at_an_end = self.world.is_first_stage or self.world.is_last_stage
+        return self.every_stage or at_an_end or sample_format.masks.reset_attention_mask
+
+    def _reads(self, sample_format: SampleFormat) -> bool:
+        return self._needs_data(sample_format) and self.world.tensor_rank == 0
+
+    def _reader(self, data_by_seq_length: Mapping[int, SampleReader]) -> BatchReader:
+        world = self.world
+        return BatchReader(
+            data_by_seq_length, world.layout.micro_batch_size, world.data_rank, world.data_size, self.vocab_size
+        )
+
+    def _receiver(self, sample_format: SampleFormat, reader: BatchReader | None) -> BatchReceiver:
+        if self.world.layout.context > 1 and sample_format.masks.reset_attention_mask:
+            raise ConfigError("reset_attention_mask cannot be combined with context parallelism.")
+        return BatchReceiver(self.world, sample_format, self._needs_data(sample_format), reader)
+
+
+def _check_same_format(data: SampleReader, on_rank_0: SampleFormat) -> None:
+    if SampleFormat.of(data) != on_rank_0:
+        raise ConfigError(f"this rank's data is {SampleFormat.of(data)}, and that of rank 0 is {on_rank_0}.")

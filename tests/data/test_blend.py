@@ -17,13 +17,6 @@ from megatron_ext.data.weights import by_rule
 from tests.helpers import command, files_in, random_documents, write_corpus
 
 
-@pytest.fixture
-def sources():
-    return {
-        name: mx.GPTDataset(write_corpus(f"data/{name}", random_documents(40, n)), 8) for n, name in enumerate("abc")
-    }
-
-
 def random_weights(rng):
     count = rng.choice([1, 2, 3, 7, 40])
     kinds = (lambda n: rng.randint(1, 9), lambda n: rng.random() ** 9, lambda n: 1.618**n, lambda n: 1000 ** (n == 0))
@@ -142,24 +135,3 @@ def test_the_last_step_of_15T_tokens_needs_no_table(sources):
     assert rows.shape == (64, 9) and 15e12 - 512 < plan.tokens <= 15e12 and peak < 1e6
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_megatrons_ways_of_listing_corpora(sources, encoding):
-    Path("args.txt").write_bytes("# web\r\n0.75 data/a\r\n\r\n0.25\tdata/b  # code".encode(encoding))
-    Path("splits.json").write_bytes(
-        json.dumps({"train": [3, "data/a", "1", "data/b"], "valid": "data/c", "test": None}).encode(encoding)
-    )
-    lists = ("--data-path 3 data/a 1 data/b", "--data-args-path args.txt", "--per-split-data-args-path splits.json")
-    for flags in (*lists, "--train-data-path 3 data/a 1 data/b --valid-data-path data/c"):
-        status, output = command("plan --json --seq-length 8 --global-batch-size 4 --train-iters 10", flags)
-        assert status == 0, output
-        assert [(each["name"], each["share"]) for each in json.loads(output)["sources"]] == [("a", 0.75), ("b", 0.25)]
-    assert (
-        "WEIGHT PREFIX"
-        in command("plan --seq-length 8 --global-batch-size 4 --train-iters 1 --data-path 3 data/a data/b")[1]
-    )
-
-
-def test_a_corpus_listed_twice_gets_two_orders(sources):
-    flags = "--seq-length 8 --global-batch-size 8 --train-iters 1 --data-path 1 data/a 1 data/a"
-    samples = json.loads(command("trace --json --step 1", flags)[1])["samples"]
-    assert len({(each["documents"][0]["document"], each["documents"][0]["start"]) for each in samples}) > 4

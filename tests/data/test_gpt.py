@@ -7,7 +7,8 @@ import torch
 
 import megatron_ext as mx
 from megatron_ext.data.full_pass import FullPass
-from megatron_ext.loading.batches import Wire
+from megatron_ext.loading.buffers import BatchBuffer
+from megatron_ext.loading.workers import BatchReader, GlobalBatch
 from tests.corpus.dialects import write_dialect
 from tests.helpers import counting_corpus, random_documents, write_corpus
 
@@ -79,15 +80,8 @@ def test_all_orders_of_a_tiny_corpus_are_equally_likely():
 
 def test_equal_sources_with_one_seed_get_unrelated_orders():
     a, b = (mx.GPTDataset(write_corpus(f"c{n}", [[n + 1, d] for d in range(500)]), 2) for n in range(2))
-    assert (
-        np.mean(
-            [
-                x[0].document == y[0].document
-                for x, y in zip(a.documents(range(400)), b.documents(range(400)), strict=True)
-            ]
-        )
-        < 0.05
-    )
+    first, second = ([spans[0].document for spans in data.documents(range(400))] for data in (a, b))
+    assert np.mean(np.equal(first, second)) < 0.05
 
 
 def test_documents_of_several_sequences_stay_whole():
@@ -97,14 +91,14 @@ def test_documents_of_several_sequences_stay_whole():
 
 
 @pytest.mark.parametrize("options", list(itertools.product([False, True], repeat=3)))
-def test_samples_equal_megatrons_masks_in_a_dict_and_through_the_wire(options):
+def test_samples_equal_megatrons_masks_in_a_dict_and_in_a_batch(options):
     from megatron.core.datasets.gpt_dataset import _get_ltor_masks_and_position_ids
 
     names = ("reset_position_ids", "reset_attention_mask", "eod_mask_loss")
     corpus = write_corpus("c", random_documents(30, longest=9, vocab=65000), eod_token=0)
     dataset = mx.GPTDataset(corpus, 13, create_attention_mask=True, **dict(zip(names, options, strict=True)))
-    wire = Wire.of(dataset)
-    (batch,) = wire.unpack(wire.pack(dataset, [(np.arange(6), 6)], None), 6, 6)
+    buffer = BatchReader({13: dataset}, 6, 0, 1, None).read(GlobalBatch(0, 6, 6, 13))
+    (batch,) = BatchBuffer(6, 13, 2, dataset.masks).microbatches(buffer, 6)
     for number, row in enumerate(torch.from_numpy(dataset.take(range(6)))):
         masks = _get_ltor_masks_and_position_ids(row[:-1], 0, *options, True)
         expected = dict(
@@ -152,8 +146,8 @@ def test_an_end_token_that_could_never_match_is_refused(corpus, token):
         mx.GPTDataset(mx.Corpus(corpus), 8, eod_mask_loss=True, eod_token=token)
 
 
-def test_a_plan_is_a_value(corpus):
-    def plan(seed):
-        return mx.Plan(mx.GPTDataset(mx.Corpus(corpus), 8, seed=seed), mx.BatchSchedule.constant(2), "3 steps")
-
-    assert len({plan(1), plan(1), plan(2)}) == 2
+def test_samples_that_are_read_together_share_no_memory():
+    dataset = mx.GPTDataset(write_corpus("c", random_documents(9)), 8, create_attention_mask=True)
+    arrays = [array for sample in dataset.samples([0, 0]) for array in sample.values()]
+    assert len(arrays) == 10 and all(array.flags.writeable and array.flags.c_contiguous for array in arrays)
+    assert not any(np.shares_memory(a, b) for a, b in itertools.combinations(arrays, 2))

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import megatron_ext as mx
+from megatron_ext.batch import SeqLengthSchedule
 from megatron_ext.testing import run_on_ranks
 from tests.helpers import counting_corpus, random_documents, write_corpus
 
@@ -55,31 +56,75 @@ def test_a_ramp_resumed_after_each_step():
         assert result["flags"][0] == (consumed < 28)
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn", "forkserver"])
-def test_workers_of_every_start_method(context):
-    from megatron_ext.loading.batches import Wire
-    from megatron_ext.loading.workers import GlobalBatch, Shares, read_ahead
+@pytest.mark.parametrize(("ranks", "tensor", "workers"), [(1, 1, 0), (1, 1, 2), (4, 2, 1)])
+def test_a_seek_goes_on_from_any_step_boundary(ranks, tensor, workers):
+    plan = counting_plan(mx.BatchSchedule.from_flags(12, [4, 4, 16]))  # steps end at 4, 8, 16 and 28
 
-    data = mx.GPTDataset(write_corpus("c", random_documents(50, vocab=65000)), 8)
-    shares, batches = Shares(data, 2, 1, 2, None), [GlobalBatch(8, 8, 8)]
-    (buffer,) = read_ahead(shares, batches, 1, context, False)
-    assert buffer.nbytes == 4 * (8 + 9 * 2)
-    tokens = torch.cat([batch["tokens"] for batch in Wire.of(data).unpack(buffer, 4, 2)])
-    assert tokens.tolist() == data.take([10, 11, 14, 15])[:, :-1].tolist()
-    assert not multiprocessing.active_children()
+    def run():
+        world = mx.initialize(mx.Layout(2, tensor=tensor))
+        loaders = mx.build_loaders(world, plan, consumed_samples=8, num_workers=workers)
+        train = loaders.train
+        seen = {}
+        for consumed in (4, 16, 28, 0):
+            next(train, None)  # whatever is under way must be dropped
+            loaders.seek(consumed)
+            assert len(multiprocessing.active_children()) == workers * (loaders.do_train and not world.tensor_rank)
+            seen[consumed] = (loaders.do_train, [batch["tokens"][:, 0].tolist() for batch in train])
+            loaders.seek(8)
+        loaders.close()
+        assert not multiprocessing.active_children()
+        return world.data_rank, seen
+
+    data_size = ranks // tensor
+    for data_rank, seen in run_on_ranks(run, ranks):
+        for consumed, (do_train, tokens) in seen.items():
+            firsts = range(consumed + 2 * data_rank, 28, 2 * data_size)
+            assert (do_train, tokens) == (consumed < 28, [[4 * first, 4 * first + 4] for first in firsts])
 
 
-def test_a_fork_servers_worker_ends_with_its_killed_trainer(corpus):
-    script = f"""
-import multiprocessing, os, megatron_ext as mx
-from megatron_ext.loading.workers import GlobalBatch, Shares, read_ahead
-shares = Shares(mx.GPTDataset(mx.Corpus({str(corpus)!r}), 8), 1, 0, 1, None)
-next(buffers := read_ahead(shares, [GlobalBatch(0, 1, 1)] * 99, 1, "forkserver", False))
-print(len(multiprocessing.active_children()), flush=True)
-os.kill(os.getpid(), 9)
-"""
-    # The pipe closes only once every process that inherited it is gone.
-    assert subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, timeout=60).stdout == b"1\n"
+def test_a_refused_seek_leaves_the_loader_where_it_was():
+    plan = counting_plan(mx.BatchSchedule.stages("0:2 4:4", unit="samples"), "5 steps")
+
+    def run():
+        loaders = mx.build_loaders(mx.initialize(mx.Layout(4)), plan, consumed_samples=5, num_workers=0)
+        for consumed, cause in ((10, "within a step.*8 or 12"), (-4, "at least 0"), (2, "size is 2 at step 2")):
+            with pytest.raises(mx.ConfigError, match=cause):
+                loaders.seek(consumed)
+        firsts = [next(loaders.train)["tokens"][0, 0].item() // 4]
+        for consumed in (9, 8):  # a boundary counted from where the loop began, and one of the plan's own
+            loaders.seek(consumed)
+            firsts.append(next(loaders.train)["tokens"][0, 0].item() // 4)
+        return firsts
+
+    assert run_on_ranks(run, 1) == [[5, 9, 8]]
+
+
+def test_each_batch_has_the_sequence_length_of_its_step_on_ranks_that_do_not_read_too():
+    corpus = counting_corpus("c", [50] * 10)
+    datasets = {length: mx.GPTDataset(corpus, length, reset_attention_mask=True) for length in (4, 10)}
+
+    class Growing(mx.Plan):
+        seq_lengths = SeqLengthSchedule(((0, 4), (6, 10)))
+        data_by_seq_length = datasets
+
+    def run():
+        plan = Growing(datasets[4], mx.BatchSchedule.constant(2), "6 steps")
+        assert [plan.seq_length_at(step) for step in (3, 4)] == [4, 10] and plan.tokens == 6 * 4 + 6 * 10
+        batches = list(mx.build_loaders(mx.initialize(mx.Layout(2, tensor=2)), plan).train)
+        for step, batch in enumerate(batches, 1):
+            assert batch["labels"].tolist() == plan.take(step)[:, 1:].tolist()
+        return [batch["cu_seqlens"].max().item() for batch in batches]
+
+    assert run_on_ranks(run, 2) == [[4, 4, 4, 10, 10, 10]] * 2
+
+
+def test_all_ranks_go_on_from_the_count_of_rank_0():
+    plan = counting_plan(mx.BatchSchedule.constant(2), "3 steps")
+
+    def run():
+        return drain(mx.Layout(1), plan, consumed_samples=4 if torch.distributed.get_rank() == 0 else 0, num_workers=0)
+
+    assert [each["positions"] for each in run_on_ranks(run, 2)] == [[[4]], [[5]]]
 
 
 def test_any_rank_and_broadcast_flags():

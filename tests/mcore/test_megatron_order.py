@@ -35,7 +35,8 @@ def ours(prefixes=("a",), weights=None, split="8,1,1", cache="cache"):
 
 @pytest.fixture(autouse=True)
 def _corpora(_work_in_a_scratch_folder):
-    write_corpus("a", random_documents(60, 1)), write_corpus("b", random_documents(90, 2))
+    write_corpus("a", random_documents(60, 1))
+    write_corpus("b", random_documents(90, 2))
 
 
 @pytest.mark.parametrize("split", ["8,1,1", None])

@@ -1,56 +1,44 @@
 """`MegatronOrder`: the training samples of Megatron's own builder, for a run that began with it."""
 
+import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
-import torch.distributed as dist
-from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
-from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
 from megatron_ext.corpus.pair import Ints
 from megatron_ext.corpus.reader import Corpus, common_tokenizer, parse_split
+from megatron_ext.data.arrays import expand_ranges, group_by
 from megatron_ext.data.description import CorpusDescription, MegatronBuild, MegatronDescription
 from megatron_ext.data.lists import Listing, source_names
 from megatron_ext.data.masks import Masks
-from megatron_ext.data.source import Source, TokenRanges, groups, ranges
+from megatron_ext.data.source import Source, TokenRanges
 from megatron_ext.errors import ConfigError, CorpusError, whole
 from megatron_ext.files import StrPath
-from megatron_ext.mcore.data import index_cache
-
-
-@contextmanager
-def _as_if_alone() -> Iterator[None]:
-    """The builder has rank 0 write while the others wait at barriers, which needs all ranks and a shared disk."""
-    real = dist.is_initialized, dist.get_rank
-    dist.is_initialized, dist.get_rank = (lambda: False), (lambda group=None: 0)
-    try:
-        yield
-    finally:
-        dist.is_initialized, dist.get_rank = real
-
-
-class _TrainingOnly(BlendedMegatronDatasetBuilder):  # type: ignore[misc]
-    """The names of cache entries hold the whole split, but only training's tables are needed."""
-
-    def _build_megatron_dataset_splits(self, path: str, split: Any, *rest: Any) -> Any:
-        return super()._build_megatron_dataset_splits(path, [split[0], None, None], *rest)
-
-    def build_generic_dataset(self, kind: type, is_built: Any, synchronize: bool, *args: Any) -> Any:
-        return None if kind is not GPTDataset and None in args[0] else kind(*args)
+from megatron_ext.mcore.data.builder import OrderSettings, build_tables
 
 
 class MegatronOrder(Source):
-    """The order depends on every argument but the masks. Give them as the Megatron job did, prefixes included.
+    """The training samples of Megatron's own dataset builder, so that a run under way keeps its order.
 
-    `samples` is that job's `--train-samples`, or `--train-iters` x `--global-batch-size`. `split` is None for
-    `--train-data-path`, and `cache` is `--data-cache-path`.
+    Give the arguments as the Megatron job did. The order has no later epochs: `len()` is all its samples.
+
+    Args:
+        prefixes: The corpora, spelled as in that job. The names of its cache entries depend on the spelling.
+        weights: A positive weight for each corpus, or None.
+        seq_length: Tokens in a sample.
+        samples: That job's `--train-samples`, or its `--train-iters` x `--global-batch-size`.
+        split: Its `--split`, or None if it had `--train-data-path`.
+        seed: Its `--seed`.
+        cache: Its `--data-cache-path`. Sound tables in it are used, and missing ones are added. Without it, tables
+            in Megatron's default places are used, and missing ones are built in a temporary folder.
+        mode: How the corpora are read, as for `Corpus`.
+        eod_token: The token that ends a document. The default is the one in the first corpus's sidecar.
+        **masks: `reset_position_ids`, `reset_attention_mask`, `eod_mask_loss` and `create_attention_mask`, as for
+            `GPTDataset`. They do not change the order.
     """
 
     def __init__(
@@ -67,125 +55,155 @@ class MegatronOrder(Source):
         eod_token: int | None = None,
         **masks: bool,
     ) -> None:
-        paths = [os.fspath(prefix) for prefix in ([prefixes] if isinstance(prefixes, str | os.PathLike) else prefixes)]
-        if not paths or (
-            weights is not None and (len(weights) != len(paths) or not all(0 < w < np.inf for w in weights))
-        ):
-            raise ConfigError(
-                f"Megatron's order needs prefixes, and a positive weight for each or for none; got {weights}."
-            )
+        if isinstance(prefixes, str | os.PathLike):
+            prefixes = [prefixes]
+        paths = [os.fspath(prefix) for prefix in prefixes]
+        float_weights = _checked_weights(weights, len(paths))
         if split is not None and not parse_split(split)[0]:
             raise ConfigError(f"the split {split!r} gives training no share.")
         self.seq_length = whole("seq_length", seq_length)
-        self._order: dict[str, Any] = {"weights": weights and [float(w) for w in weights], "seq_length": seq_length}
-        self._order |= {"samples": whole("samples", samples), "split": split, "seed": whole("seed", seed, 0)}
-        self._build: dict[str, Any] = {"prefixes": paths, "cache": cache and os.fspath(cache), "mode": mode}
-        names = source_names(Listing(paths, None).entries()).values()
-        self._corpora = {name: Corpus(path, mode=mode) for name, path in zip(names, paths, strict=True)}
-        common_tokenizer(self._corpora.values())
-        for corpus in self._corpora.values():
-            if corpus.pair.header.dialect != "megatron":
-                raise CorpusError(f"Megatron cannot read {corpus.prefix}. Convert it with `megatron-ext merge`.")
-        self.masks = Masks.checked(next(iter(self._corpora.values())), eod_token, **masks)
-        self._make_tables()
+        self._settings = OrderSettings(
+            paths, float_weights, self.seq_length, whole("samples", samples), split, whole("seed", seed, 0)
+        )
+        self._mode = mode
+        self._cache = None
+        cache_folder = None
+        if cache:
+            self._cache = os.fspath(cache)  # as it was spelled, for the description
+            cache_folder = Path(cache)
+
+        self._names = list(source_names(Listing(paths, None).entries()).values())
+        corpora = [Corpus(path, mode=mode) for path in paths]
+        _check_corpora(corpora)
+        self._corpora = dict(zip(self._names, corpora, strict=True))
+        self.masks = Masks(eod_token=eod_token, **masks).for_corpus(corpora[0])
+        pairs = {path: corpus.pair for path, corpus in zip(paths, corpora, strict=True)}
+        self._tables = build_tables(self._settings, pairs, cache_folder)
         self.limit = len(self)
 
-    def _make_tables(self) -> None:
-        order, paths, cache = self._order, self._build["prefixes"], self._build["cache"]
-        pairs = {path: corpus.pair for path, corpus in zip(paths, self._corpora.values(), strict=True)}
-        blend = (paths, order["weights"])
-        lists = (
-            {"blend": blend, "split": order["split"]} if order["split"] else {"blend_per_split": [blend, None, None]}
-        )
-        staging = index_cache.staged(Path(cache) if cache else None, pairs, order["seed"], self.seq_length)
-        with staging as (folder, tokenizer), _as_if_alone():
-            config = GPTDatasetConfig(
-                random_seed=order["seed"],
-                sequence_length=self.seq_length,
-                path_to_cache=folder,
-                tokenizer=SimpleNamespace(unique_identifiers=tokenizer, vocab_size=None, eod=None, eos=None),
-                **dict.fromkeys(("reset_position_ids", "reset_attention_mask", "eod_mask_loss"), False),
-                **lists,
-            )
-            builder = _TrainingOnly(GPTDataset, [order["samples"], 1, 1], lambda: True, config)
-            try:
-                train = builder.build()[0]
-            except (AssertionError, IndexError, ZeroDivisionError) as error:
-                raise ConfigError(f"Megatron's builder refuses this data: {error!r}") from None
-
-            def tables(dataset: Any, names: tuple[str, ...]) -> list[Any]:
-                return index_cache.load_tables(
-                    f"{folder}/{dataset.unique_description_hash}-{type(dataset).__name__}-train-", names
-                )
-
-            self._blend = tables(train, index_cache.BLEND_TABLES) if hasattr(train, "datasets") else None
-            self._tables = [tables(each, index_cache.TABLES) for each in getattr(train, "datasets", [train])]
-
     def __len__(self) -> int:
-        """All the samples that the tables hold. This order has no later epochs."""
-        return len(self._blend[0] if self._blend else self._tables[0][2])
-
-    def runs(self, positions: Ints, by_document: bool) -> Iterator[TokenRanges]:
-        if len(positions) and positions.max() >= len(self):
-            raise ConfigError(
-                f"Megatron's order was built with {len(self)} samples; there is no position {positions.max()}."
-            )
-        sources, within = (table[positions] for table in self._blend) if self._blend else (positions * 0, positions)
-        named = list(self._corpora.items())
-        for number, places in groups(sources):
-            (name, corpus), (sequences, samples, shuffled) = named[number], self._tables[number]
-            chosen = shuffled[within[places]].astype(np.int64)
-            (first, skip), (last, keep) = samples[chosen].T.astype(np.int64), samples[chosen + 1].T.astype(np.int64)
-            rows, entries = ranges(first, last)
-            numbers = sequences[entries].astype(np.int64)
-            starts, stops = corpus.pair.sequence_starts(np.stack([numbers, numbers + 1]))
-            low = starts + np.where(entries == first[rows], skip[rows], 0)
-            counts = np.minimum(stops, np.where(entries == last[rows], starts + keep[rows] + 1, stops)) - low
-            if counts.min() < 0 or (np.bincount(rows, counts) != self.seq_length + 1).any():
-                raise CorpusError(f"Megatron's cached tables do not fit {corpus.prefix}. Delete the cache.")
-            columns = np.cumsum(counts) - counts - rows * (self.seq_length + 1)
-            rows, columns, low, counts, numbers = (each[counts > 0] for each in (rows, columns, low, counts, numbers))
-            documents = (
-                None if not by_document else numbers if corpus.pair.one_sequence_each else corpus.pair.document_at(low)
-            )
-            yield TokenRanges(name, corpus.pair, places[rows], columns, low, counts, documents)
+        if self._tables.blend is None:
+            return len(self._tables.corpora[0].shuffle_index)
+        return len(self._tables.blend.dataset_index)
 
     def corpora(self) -> dict[str, Corpus]:
         return self._corpora
 
-    def counts(self, consumed: int) -> dict[str, int]:
-        counts = (
-            np.bincount(self._blend[0][:consumed], minlength=len(self._corpora)).tolist() if self._blend else [consumed]
+    def token_ranges(self, positions: Ints, by_document: bool) -> Iterator[TokenRanges]:
+        if len(positions) and positions.max() >= len(self):
+            raise ConfigError(
+                f"Megatron's order was built with {len(self)} samples; there is no position {positions.max()}."
+            )
+        source_numbers, source_positions = self._locate(positions)
+        for number, rows in group_by(source_numbers):
+            yield self._ranges_in_source(number, rows, source_positions[rows], by_document)
+
+    def _locate(self, positions: Ints) -> tuple[Ints, Ints]:
+        """The number of each position's source, and its position within that source."""
+        blend = self._tables.blend
+        if blend is None:
+            return np.zeros_like(positions), positions
+        return blend.dataset_index[positions].astype(np.int64), blend.dataset_sample_index[positions].astype(np.int64)
+
+    def _ranges_in_source(self, number: int, rows: Ints, positions: Ints, by_document: bool) -> TokenRanges:
+        """A range for each stored sequence that the samples at `positions` of one source have tokens of."""
+        name = self._names[number]
+        pair = self._corpora[name].pair
+        tables = self._tables.corpora[number]
+        width = self.seq_length + 1
+
+        # A sample ends on the token with which the next one begins.
+        chosen = tables.shuffle_index[positions].astype(np.int64)
+        first_entries, first_tokens = tables.sample_index[chosen].T.astype(np.int64)
+        last_entries, last_tokens = tables.sample_index[chosen + 1].T.astype(np.int64)
+        samples, entries = expand_ranges(first_entries, last_entries)
+        sequences = tables.document_index[entries].astype(np.int64)
+
+        # Only a sample's first and last sequence are cut.
+        sequence_starts, sequence_stops = pair.sequence_starts(np.stack([sequences, sequences + 1]))
+        starts = sequence_starts + np.where(entries == first_entries[samples], first_tokens[samples], 0)
+        stops = np.where(entries == last_entries[samples], sequence_starts + last_tokens[samples] + 1, sequence_stops)
+        counts = np.minimum(stops, sequence_stops) - starts
+        if counts.min() < 0 or (np.bincount(samples, counts) != width).any():
+            raise CorpusError(f"Megatron's cached tables do not fit {pair.prefix}. Delete the cache.")
+        columns = np.cumsum(counts) - counts - samples * width
+
+        not_empty = counts > 0
+        offsets = starts[not_empty]
+        if not by_document:
+            documents = None
+        elif pair.one_sequence_each:
+            documents = sequences[not_empty]
+        else:
+            documents = pair.document_at(offsets)
+        return TokenRanges(
+            name, pair, rows[samples[not_empty]], columns[not_empty], offsets, counts[not_empty], documents
         )
-        return dict(zip(self._corpora, counts, strict=True))
+
+    def counts(self, consumed: int) -> dict[str, int]:
+        if self._tables.blend is None:
+            return {self._names[0]: consumed}
+        counts = np.bincount(self._tables.blend.dataset_index[:consumed], minlength=len(self._names))
+        return dict(zip(self._names, counts.tolist(), strict=True))
 
     def positions_of(self, source: str, document: int, consumed: int) -> list[int]:
-        number = list(self._corpora).index(source)
-        sequences, samples, shuffled = self._tables[number]
-        first, last = self._corpora[source].pair.boundaries(np.array([document, document + 1]))
-        entries = np.flatnonzero((sequences >= first) & (sequences < last))
-        holders = ranges(
-            np.searchsorted(samples[:, 0], entries) - 1, np.searchsorted(samples[:, 0], entries, "right") - 1
-        )[1]
-        found = np.flatnonzero(np.isin(shuffled, holders))
-        if self._blend:
-            found = np.flatnonzero((self._blend[0] == number) & np.isin(self._blend[1], found))
-        positions: list[int] = found[found < consumed].tolist()
-        return positions
+        number = self._names.index(source)
+        tables = self._tables.corpora[number]
+        first_sequence, stop_sequence = self._corpora[source].pair.boundaries(np.array([document, document + 1]))
+        entries = np.flatnonzero((tables.document_index >= first_sequence) & (tables.document_index < stop_sequence))
+
+        # An entry is in the sample that runs into it, and in all that begin within it.
+        first_entries = tables.sample_index[:, 0]
+        first_samples = np.searchsorted(first_entries, entries, "left") - 1
+        last_samples = np.searchsorted(first_entries, entries, "right") - 1
+        _, samples = expand_ranges(first_samples, last_samples)
+        positions = np.flatnonzero(np.isin(tables.shuffle_index, samples))
+
+        blend = self._tables.blend
+        if blend is not None:
+            positions = np.flatnonzero((blend.dataset_index == number) & np.isin(blend.dataset_sample_index, positions))
+        found: list[int] = positions[positions < consumed].tolist()
+        return found
 
     @property
     def description(self) -> MegatronDescription:
-        order, build = self._order, self._build
+        settings = self._settings
+        weights = None
+        if settings.weights is not None:
+            weights = tuple(settings.weights)
+        shares = None
+        if settings.split is not None:
+            shares = ",".join(repr(share) for share in parse_split(settings.split))  # "9,1" and "90,10" are the same
         return MegatronDescription(
             corpora=tuple(CorpusDescription.of(corpus) for corpus in self._corpora.values()),
-            weights=order["weights"] and tuple(order["weights"]),
-            seq_length=self.seq_length,
-            samples=order["samples"],
-            split=order["split"] and ",".join(map(repr, parse_split(order["split"]))),
-            seed=order["seed"],
-            build=MegatronBuild(tuple(build["prefixes"]), build["cache"], build["mode"], order["split"]),
+            weights=weights,
+            seq_length=settings.seq_length,
+            samples=settings.samples,
+            split=shares,
+            seed=settings.seed,
+            build=MegatronBuild(tuple(settings.prefixes), self._cache, self._mode, settings.split),
             **asdict(self.masks),
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return partial(MegatronOrder, **self._build, **self._order, **asdict(self.masks)), ()
+    def __reduce__(self) -> tuple[Callable[[], "MegatronOrder"], tuple[()]]:
+        """Pickle the arguments, and not the tables."""
+        arguments = asdict(self._settings) | asdict(self.masks)
+        return partial(MegatronOrder, cache=self._cache, mode=self._mode, **arguments), ()
+
+
+def _checked_weights(weights: Sequence[float] | None, corpus_count: int) -> list[float] | None:
+    one_for_each = weights is None or (len(weights) == corpus_count and all(0 < each < math.inf for each in weights))
+    if corpus_count == 0 or not one_for_each:
+        raise ConfigError(
+            f"Megatron's order needs prefixes, and a positive weight for each or for none; got {weights}."
+        )
+    if weights is None:
+        return None
+    return [float(weight) for weight in weights]
+
+
+def _check_corpora(corpora: list[Corpus]) -> None:
+    common_tokenizer(corpora)
+    for corpus in corpora:
+        if corpus.pair.header.dialect != "megatron":
+            raise CorpusError(f"Megatron cannot read {corpus.prefix}. Convert it with `megatron-ext merge`.")

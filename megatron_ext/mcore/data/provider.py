@@ -1,72 +1,134 @@
 """A plan's data as datasets in the contract of Megatron's `pretrain`."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeAlias
 
 from megatron.core.datasets.utils import Split
 from torch.utils.data import Dataset
 
 from megatron_ext.data.full_pass import FullPass
 from megatron_ext.data.masks import Masks
-from megatron_ext.data.source import Readable, Source
+from megatron_ext.data.source import Sample, SampleReader, Source
 from megatron_ext.errors import ConfigError
 from megatron_ext.plan import Plan
 
+# The length of a dataset whose positions run on for ever. The number of samples that Megatron asks for will not do:
+# it is too small after a resume with other settings.
+_ENDLESS = 2**48
+
 
 @dataclass
-class Positions(Dataset[Any]):
-    """Item n is the sample at position n, so Megatron's in-order sampler resumes at the right place."""
+class PositionDataset(Dataset[Sample]):
+    """Item n is the sample at position n, so Megatron's in-order sampler resumes at the right place.
 
-    data: Readable
+    Attributes:
+        data: The samples.
+        masks: What each holds beside its tokens.
+        size: The number of items.
+        index_split: Whether this is training, validation or test data. Megatron's loader reads this name.
+    """
+
+    data: SampleReader
     masks: Masks
     size: int
-    index_split: Any
+    index_split: Split
 
     def __len__(self) -> int:
         return self.size
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Sample:
         return self.__getitems__([index])[0]
 
-    def __getitems__(self, indices: Iterable[int]) -> list[dict[str, Any]]:
-        if any(not 0 <= index < self.size for index in indices):
+    def __getitems__(self, indices: Iterable[int]) -> list[Sample]:
+        positions = list(indices)
+        if any(not 0 <= position < self.size for position in positions):
             raise IndexError(f"the dataset has samples 0 to {self.size - 1}.")
-        samples = self.data.samples(list(indices), self.masks)
-        return [{key: value for key, value in sample.items() if key != "cu_seqlens"} for sample in samples]
+        samples = self.data.samples(positions, self.masks)
+        for sample in samples:
+            sample.pop("cu_seqlens", None)  # Megatron's scripts separate documents by the dense mask
+        return samples
+
+
+_EvaluationData: TypeAlias = PositionDataset | list[PositionDataset] | None
+
+
+@dataclass(eq=False)
+class DatasetProvider:
+    """What Megatron's `pretrain` calls for its datasets. The fields are the arguments of `dataset_provider`."""
+
+    plan: Plan
+    create_attention_mask: bool
+    full_validation: bool
+
+    # Megatron then calls the provider on every rank. Building costs nothing, and all ranks know the lengths.
+    is_distributed: bool = True
+
+    def __call__(
+        self, sizes: Sequence[int | None], vp_stage: int | None = None
+    ) -> tuple[PositionDataset, _EvaluationData, _EvaluationData]:
+        """The training, validation and test data, given the samples that Megatron wants of each."""
+        _check_dataloader_type()
+        return (
+            self._dataset(self.plan.data, sizes[0], Split.train),
+            self._evaluation_data(self.plan.valid, sizes[1], Split.valid),
+            self._evaluation_data(self.plan.test, sizes[2], Split.test),
+        )
+
+    def _is_full_pass(self, split: Split) -> bool:
+        return self.full_validation and split is Split.valid
+
+    def _dataset(self, data: Source, samples_wanted: int | None, split: Split) -> PositionDataset:
+        if data.masks.reset_attention_mask and not self.create_attention_mask:
+            raise ConfigError(
+                "in Megatron's scripts, reset_attention_mask works only through the dense attention mask."
+            )
+        masks = replace(data.masks, create_attention_mask=self.create_attention_mask)
+        if self._is_full_pass(split):
+            full_pass = FullPass(data)
+            return PositionDataset(full_pass, masks, len(full_pass), split)
+        size = _ENDLESS
+        if data.limit is not None:
+            size = data.limit
+        elif samples_wanted is not None:
+            size = max(size, samples_wanted)
+        return PositionDataset(data, masks, size, split)
+
+    def _evaluation_data(self, sets: Mapping[str, Source], samples_wanted: int | None, split: Split) -> _EvaluationData:
+        """None, one dataset or a list of several, as Megatron wants them."""
+        if len(sets) > 1 and not self._is_full_pass(split):
+            raise ConfigError(
+                "Megatron's loop takes one test set, and several validation sets only with --full-validation."
+            )
+        datasets = [self._dataset(data, samples_wanted, split) for data in sets.values()]
+        if not datasets:
+            return None
+        if len(datasets) == 1:
+            return datasets[0]
+        return datasets
 
 
 def dataset_provider(
     plan: Plan, *, create_attention_mask: bool = True, full_validation: bool = False
-) -> Callable[..., Any]:
-    """`provider(sizes, vp_stage=None)`, for the "single" loader. The options must equal Megatron's flags."""
+) -> DatasetProvider:
+    """Give a plan's data to Megatron's own `pretrain`, which must run with `--dataloader-type single`.
 
-    def dataset(data: Source, size: int | None, split: Any) -> Positions:
-        if data.masks.reset_attention_mask and not create_attention_mask:
-            raise ConfigError(
-                "in Megatron's scripts, reset_attention_mask works only through the dense attention mask."
-            )
-        masks = replace(data.masks, create_attention_mask=create_attention_mask)
-        if full_validation and split == Split.valid:
-            return Positions(whole := FullPass(data), masks, len(whole), split)
-        # Megatron asks for too few samples after a resume with other settings, and positions run on for ever.
-        return Positions(data, masks, data.limit or max(size or 0, 2**48), split)
+    Args:
+        plan: The data of the run.
+        create_attention_mask: Whether samples have a dense `attention_mask`. It must agree with Megatron's
+            `--no-create-attention-mask-in-dataloader`.
+        full_validation: Whether validation sees every token once. It must agree with Megatron's `--full-validation`.
 
-    def datasets(sets: Mapping[str, Source], size: int | None, split: Any) -> Any:
-        if len(sets) > 1 and not (full_validation and split == Split.valid):
-            raise ConfigError(
-                "Megatron's loop takes one test set, and several validation sets only with --full-validation."
-            )
-        built = [dataset(data, size, split) for data in sets.values()]
-        return built if len(built) > 1 else next(iter(built), None)
+    Returns:
+        A callable `provider(sizes, vp_stage=None)`, to pass in place of `train_valid_test_datasets_provider`.
+    """
+    return DatasetProvider(plan, create_attention_mask, full_validation)
 
-    def provider(sizes: list[int | None], vp_stage: int | None = None) -> tuple[Any, Any, Any]:
-        flags = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
-        if (kind := getattr(flags, "dataloader_type", None)) not in (None, "single"):
-            raise ConfigError(f"a plan's datasets are shuffled already, and need --dataloader-type single, not {kind}.")
-        train = dataset(plan.data, sizes[0], Split.train)
-        return train, datasets(plan.valid, sizes[1], Split.valid), datasets(plan.test, sizes[2], Split.test)
 
-    vars(provider)["is_distributed"] = True  # building costs nothing, and every rank then knows the lengths
-    return provider
+def _check_dataloader_type() -> None:
+    """Look at Megatron's flags, if its training package is in use. It is not part of every install."""
+    flags = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+    kind = getattr(flags, "dataloader_type", None)
+    if kind not in (None, "single"):
+        raise ConfigError(f"a plan's datasets are shuffled already, and need --dataloader-type single, not {kind}.")
