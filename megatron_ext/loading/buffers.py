@@ -6,7 +6,6 @@ tokens it has two bytes a token, where Megatron's dict has 28.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np

@@ -9,5 +9,3 @@ def sources():
     return {
         name: mx.GPTDataset(write_corpus(f"data/{name}", random_documents(40, n)), 8) for n, name in enumerate("abc")
     }
-
-

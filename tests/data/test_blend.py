@@ -1,4 +1,3 @@
-import json
 import os
 import pickle
 import random
@@ -14,7 +13,7 @@ import pytest
 import megatron_ext as mx
 from megatron_ext.data.mixture import Mixture, whole_weights
 from megatron_ext.data.weights import by_rule
-from tests.helpers import command, files_in, random_documents, write_corpus
+from tests.helpers import files_in, random_documents, write_corpus
 
 
 def random_weights(rng):
@@ -133,5 +132,3 @@ def test_the_last_step_of_15T_tokens_needs_no_table(sources):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert rows.shape == (64, 9) and 15e12 - 512 < plan.tokens <= 15e12 and peak < 1e6
-
-

@@ -1,6 +1,4 @@
 import multiprocessing
-import subprocess
-import sys
 from functools import partial
 
 import numpy as np
@@ -10,7 +8,7 @@ import torch
 import megatron_ext as mx
 from megatron_ext.batch import SeqLengthSchedule
 from megatron_ext.testing import run_on_ranks
-from tests.helpers import counting_corpus, random_documents, write_corpus
+from tests.helpers import counting_corpus, write_corpus
 
 
 def counting_plan(batch, length="4 steps", **sets):
