@@ -1,10 +1,11 @@
 """`World`: this rank's place among the others, and the few collectives that keep them agreed."""
 
 import socket
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,9 +17,38 @@ from megatron_ext.layout import Layout
 T = TypeVar("T")
 
 
+class _Failure(NamedTuple):
+    """An exception in a form that can be sent to other ranks, which the exception itself may not be."""
+
+    kind: type[Exception]
+    message: str
+
+
+class _RankFacts(NamedTuple):
+    name: str
+    facts: Mapping[str, object]
+
+
 @dataclass(frozen=True)
 class World:
-    """Made by `initialize`. Every method is a collective: all ranks call it, unless it says otherwise."""
+    """This rank's place in the job. `initialize` makes it.
+
+    Every method is a collective: all ranks call it, unless it says otherwise.
+
+    Attributes:
+        layout: The micro-batch size and the parallel sizes.
+        device: The device on which this rank computes.
+        rank: This rank's number in the whole job.
+        size: The number of ranks in the job.
+        data_rank: The number of the model replica that this rank belongs to.
+        data_size: The number of replicas, each of which reads other samples.
+        tensor_rank: This rank's number in its tensor-parallel group.
+        pipeline_rank: The number of its pipeline stage.
+        context_rank: Its number in its context-parallel group.
+        tensor_group: The ranks that share this rank's layers.
+        data_group: The ranks that hold this rank's part of the model in each replica.
+        timeout_minutes: How long a collective waits for the other ranks.
+    """
 
     layout: Layout
     device: torch.device
@@ -29,29 +59,45 @@ class World:
     tensor_rank: int
     pipeline_rank: int
     context_rank: int
-    tensor_group: Any
-    data_group: Any
+    tensor_group: dist.ProcessGroup
+    data_group: dist.ProcessGroup
     timeout_minutes: float
 
     @property
     def is_first_stage(self) -> bool:
+        """Whether this rank is on the pipeline stage that embeds the tokens."""
         return self.pipeline_rank == 0
 
     @property
     def is_last_stage(self) -> bool:
+        """Whether this rank is on the pipeline stage that computes the loss."""
         return self.pipeline_rank == self.layout.pipeline - 1
 
     def broadcast_flags(self, *flags: bool) -> tuple[bool, ...]:
-        """Rank 0's flags, on every rank."""
+        """Rank 0's flags, on every rank.
+
+        Args:
+            *flags: Equally many on all ranks. Only rank 0's values count.
+        """
         tensor = torch.tensor([bool(flag) for flag in flags], dtype=torch.int32, device=self.device)
         dist.broadcast(tensor, 0)
-        return tuple(map(bool, tensor.tolist()))
+        return tuple(bool(flag) for flag in tensor.tolist())
 
     def any_rank(self, flag: bool) -> bool:
-        """Whether any rank raised the flag."""
-        return self.maximum([float(bool(flag))])[0] > 0
+        """Whether any rank raised the flag.
+
+        Args:
+            flag: This rank's answer.
+        """
+        (highest,) = self.maximum([float(bool(flag))])
+        return highest > 0
 
     def maximum(self, values: list[float]) -> list[float]:
+        """The largest of each value over all ranks.
+
+        Args:
+            values: Equally many on all ranks.
+        """
         if self.size == 1:
             return values
         tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
@@ -59,25 +105,40 @@ class World:
         return tensor.tolist()
 
     def broadcast_object(self, value: T) -> T:
-        """Rank 0's value, on every rank."""
+        """Rank 0's value, on every rank.
+
+        Args:
+            value: Anything that can be pickled. Only rank 0's counts.
+        """
         box = [value]
         dist.broadcast_object_list(box, 0)
         return box[0]
 
     def gather_objects(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Every rank's value, in the order of the ranks, on every rank.
+
+        Args:
+            value: Anything that can be pickled.
+        """
         values = [value] * self.size
         dist.all_gather_object(values, value)
         return values
 
     def broadcast_batch(self, buffer: torch.Tensor) -> None:
-        """Fill `buffer` from tensor rank 0. Only the ranks of one tensor-parallel group call this together."""
+        """Fill a tensor from tensor rank 0. Only the ranks of one tensor-parallel group call this together.
+
+        Args:
+            buffer: Of one shape and dtype on all of those ranks.
+        """
         if self.layout.tensor > 1:
             dist.broadcast(buffer, dist.get_global_rank(self.tensor_group, 0), self.tensor_group)
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Run work without collectives. If it raises on one rank, it raises on all, with that rank's message."""
+        """A block of work without collectives that fails on all ranks if it fails on one.
+
+        A rank that failed raises its own exception. The others raise the message of the first that did, with its name.
+        """
         failure = None
         try:
             yield
@@ -85,30 +146,46 @@ class World:
             failure = error
         if not self.any_rank(failure is not None):
             return
-        ours = isinstance(failure, Error)
-        message = f"{'' if ours else type(failure).__name__ + ': '}{failure}"
-        report = (type(failure) if ours else RuntimeError, f"{message} [{self._name()}]") if failure else None
-        kind, message = next(each for each in self.gather_objects(report) if each)
-        raise failure or kind(message)
+        if failure is not None:
+            self.gather_objects(self._describe(failure))
+            raise failure
+        reports: list[_Failure | None] = self.gather_objects(None)
+        first = next(report for report in reports if report is not None)
+        raise first.kind(first.message)
 
-    def check_same(self, facts: dict[str, Any]) -> None:
-        """Refuse to go on unless all ranks have the same JSON `facts`, and name a rank that differs from the most."""
-        reports = self.gather_objects(digest_of(facts))
-        usual = max(dict.fromkeys(reports), key=reports.count)
-        odd = next((rank for rank, report in enumerate(reports) if report != usual), None)
-        if odd is None:
+    def _describe(self, error: Exception) -> _Failure:
+        if isinstance(error, Error):
+            return _Failure(type(error), f"{error} [{self._name()}]")
+        return _Failure(RuntimeError, f"{type(error).__name__}: {error} [{self._name()}]")
+
+    def check_same(self, facts: Mapping[str, object]) -> None:
+        """Refuse to go on unless all ranks have the same facts, and name a rank that differs from the majority.
+
+        Args:
+            facts: JSON values, each under a name that the error can show.
+        """
+        digests = self.gather_objects(digest_of(facts))
+        if len(set(digests)) == 1:
             return
-        pair = (odd, reports.index(usual))
-        details = self.gather_objects((self._name(), facts) if self.rank in pair else ("", {}))
-        (name, found), (other, expected) = (details[rank] for rank in pair)
-        key = next(key for key in {**expected, **found} if found.get(key) != expected.get(key))
+        usual_digest, _ = Counter(digests).most_common(1)[0]
+        usual_rank = digests.index(usual_digest)
+        odd_rank = next(rank for rank, digest in enumerate(digests) if digest != usual_digest)
+
+        report = _RankFacts("", {})
+        if self.rank in (odd_rank, usual_rank):  # facts can be large, so only these two send theirs
+            report = _RankFacts(self._name(), facts)
+        reports = self.gather_objects(report)
+        odd = reports[odd_rank]
+        usual = reports[usual_rank]
+        key = next(key for key in (*usual.facts, *odd.facts) if odd.facts.get(key) != usual.facts.get(key))
         raise ConfigError(
-            f"{name} differs from {other} in {key}: {found.get(key)!r:.300} against {expected.get(key)!r:.300}. "
-            "Give every node the same software, flags and data."
+            f"{odd.name} differs from {usual.name} in {key}: {odd.facts.get(key)!r:.300} against "
+            f"{usual.facts.get(key)!r:.300}. Give every node the same software, flags and data."
         )
 
     def _name(self) -> str:
         return f"rank {self.rank} on {socket.gethostname()}"
 
 
-current: World | None = None  # the latest from `initialize`, for functions whose rank arguments are optional
+current: World | None = None
+"""The latest result of `initialize`, for functions whose rank arguments are optional."""

@@ -1,29 +1,31 @@
 """The local back end's attention and norms."""
 
-import contextlib
 import functools
 import importlib
-import itertools
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from types import ModuleType
 
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import AttnMaskType
 from torch.nn import functional
 
 from megatron_ext import installs
 from megatron_ext.errors import ConfigError
 
-_BAND = 128
+_QUERIES_IN_A_BAND = 128  # it fixes the order of dropout's random draws: another value changes a resumed run's losses
 
 
 def packed_params(ends: torch.Tensor, device: torch.device) -> PackedSeqParams:
     """Megatron's description of documents laid end to end, from their boundaries on the host."""
-    lengths, on_device = ends.diff().tolist(), ends.to(device, torch.int32, non_blocking=True)
+    lengths = ends.diff().tolist()
+    ends_on_device = ends.to(device, torch.int32, non_blocking=True)
     params = PackedSeqParams(
         qkv_format="thd",
-        cu_seqlens_q=on_device,
-        cu_seqlens_kv=on_device,
+        cu_seqlens_q=ends_on_device,
+        cu_seqlens_kv=ends_on_device,
         max_seqlen_q=max(lengths),
         max_seqlen_kv=max(lengths),
     )
@@ -31,18 +33,37 @@ def packed_params(ends: torch.Tensor, device: torch.device) -> PackedSeqParams:
     return params
 
 
+def _document_lengths(params: PackedSeqParams) -> list[int]:
+    lengths: list[int] | None = getattr(params, "host_lengths", None)
+    if lengths:
+        return lengths
+    ends: torch.Tensor = params.cu_seqlens_q  # a user's own parameters have them on the device only
+    return ends.diff().tolist()
+
+
 class Attention(torch.nn.Module):
-    """Causal attention through torch's fused kernels, with grouped queries. It has no weights."""
+    """Causal attention through torch's fused kernels, with grouped queries. It has no weights.
+
+    It takes the place of Megatron's `DotProductAttention`, and so accepts that class's arguments.
+    """
 
     def __init__(
-        self, config: Any, attention_dropout: float | None = None, softmax_scale: float | None = None, **_: Any
+        self,
+        config: TransformerConfig,
+        attention_dropout: float | None = None,
+        softmax_scale: float | None = None,
+        **_: object,
     ) -> None:
         super().__init__()
-        for option, usual in (("window_size", None), ("softmax_type", "vanilla"), ("context_parallel_size", 1)):
-            if getattr(config, option) != usual:
+        supported = {"window_size": None, "softmax_type": "vanilla", "context_parallel_size": 1}
+        for option, value in supported.items():
+            if getattr(config, option) != value:
                 raise ConfigError(f"{option}={getattr(config, option)!r} needs Transformer Engine's attention.")
-        self.config, self.scale = config, softmax_scale
-        self.dropout = config.attention_dropout if attention_dropout is None else attention_dropout
+        if attention_dropout is None:
+            attention_dropout = config.attention_dropout
+        self.config = config
+        self.scale = softmax_scale
+        self.dropout: float = attention_dropout
 
     def forward(
         self,
@@ -50,64 +71,105 @@ class Attention(torch.nn.Module):
         key: torch.Tensor,
         value: torch.Tensor,
         attention_mask: torch.Tensor | None,
-        attn_mask_type: Any = None,
+        attn_mask_type: AttnMaskType | None = None,
         attention_bias: torch.Tensor | None = None,
-        packed_seq_params: Any = None,
+        packed_seq_params: PackedSeqParams | None = None,
     ) -> torch.Tensor:
-        """Inputs are [sequence, batch, heads, width], or without the batch axis when packed."""
+        """Inputs are [sequence, batch, heads, width], or without the batch axis when packed.
+
+        `attention_mask` is True where a query may not look. The output is [sequence, batch, heads x width].
+        """
         if attention_bias is not None:
             raise ConfigError("an attention bias needs Transformer Engine's attention.")
-        dropout = self.dropout if self.training else 0.0
-        own_stream = dropout and not self.config.sequence_parallel  # each tensor-parallel rank has other heads
-        with tensor_parallel.get_cuda_rng_tracker().fork() if own_stream else contextlib.nullcontext():
+        dropout = 0.0
+        if self.training:
+            dropout = self.dropout
+        with self._random_stream(dropout):
             if packed_seq_params is None:
                 return self._attend(query, key, value, attention_mask, dropout)
-            lengths = getattr(packed_seq_params, "host_lengths", None) or packed_seq_params.cu_seqlens_q.diff().tolist()
-            documents = zip(*(each[:, None].split(lengths) for each in (query, key, value)), strict=True)
-            return torch.cat([self._attend(*document, None, dropout) for document in documents])  # type: ignore[call-arg]
+            return self._attend_by_document(query, key, value, _document_lengths(packed_seq_params), dropout)
+
+    def _random_stream(self, dropout: float) -> AbstractContextManager[None]:
+        """Tensor-parallel ranks have other heads, so need other draws. Sequence parallelism sees to that itself."""
+        if dropout and not self.config.sequence_parallel:
+            own_stream: AbstractContextManager[None] = tensor_parallel.get_cuda_rng_tracker().fork()
+            return own_stream
+        return nullcontext()
+
+    def _attend_by_document(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, lengths: list[int], dropout: float
+    ) -> torch.Tensor:
+        """Each document of a packed row becomes a batch of one."""
+        queries = query[:, None].split(lengths)
+        keys = key[:, None].split(lengths)
+        values = value[:, None].split(lengths)
+        outputs = [self._attend(q, k, v, None, dropout) for q, k, v in zip(queries, keys, values, strict=True)]
+        return torch.cat(outputs)
 
     def _attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, dropout: float
     ) -> torch.Tensor:
         if dropout and mask is None and not query.is_cuda:
-            return _attend_in_bands(query, key, value, dropout, self.scale or query.shape[3] ** -0.5)
-        repeats = query.shape[2] // key.shape[2]
-        if repeats > 1 and query.is_cuda and (mask is not None or query.dtype == torch.float32):
-            # Only CUDA's flash kernel takes grouped queries, and otherwise torch would build the full score matrix.
-            key, value, repeats = key.repeat_interleave(repeats, 2), value.repeat_interleave(repeats, 2), 1
+            return _attend_in_bands(query, key, value, dropout, self.scale)
+        heads_in_group = query.shape[2] // key.shape[2]
+        if heads_in_group > 1 and query.is_cuda and (mask is not None or query.dtype == torch.float32):
+            # Only CUDA's flash kernel takes grouped queries, and it takes neither a mask nor fp32. With a copy of the
+            # keys and values for each head, torch has another fused kernel, and need not build the full score matrix.
+            key = key.repeat_interleave(heads_in_group, 2)
+            value = value.repeat_interleave(heads_in_group, 2)
+        may_look = None
+        if mask is not None:
+            may_look = ~mask
         output = functional.scaled_dot_product_attention(
-            query.permute(1, 2, 0, 3),
+            query.permute(1, 2, 0, 3),  # [batch, heads, sequence, width]
             key.permute(1, 2, 0, 3),
             value.permute(1, 2, 0, 3),
-            attn_mask=None if mask is None else ~mask,
+            attn_mask=may_look,
             dropout_p=dropout,
             is_causal=mask is None,
             scale=self.scale,
-            enable_gqa=repeats > 1,
+            enable_gqa=query.shape[2] > key.shape[2],
         )
         return output.permute(2, 0, 1, 3).flatten(2)
 
 
 def _attend_in_bands(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout: float, scale: float
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout: float, scale: float | None
 ) -> torch.Tensor:
-    """torch's fused CPU kernel has no dropout, and its fallback scores the masked half too. Bands skip that."""
-    query = (
-        (query * scale).unflatten(2, (key.shape[2], -1)).permute(1, 2, 0, 3, 4)
-    )  # [batch, group, sequence, head, width]
-    key, value = key.permute(1, 2, 3, 0).contiguous(), value.permute(1, 2, 0, 3).contiguous()
+    """Causal attention with dropout on the CPU, for one band of consecutive queries at a time.
+
+    torch's fused CPU kernel has no dropout. Its fallback scores every query against every key, although the causal mask
+    hides half of them, and takes several times the time and the memory. A band needs only the keys up to its own end.
+    """
+    if not scale:
+        scale = query.shape[3] ** -0.5
+    groups = key.shape[2]
+    query = (query * scale).unflatten(2, (groups, -1)).permute(1, 2, 0, 3, 4)  # [batch, group, sequence, head, width]
+    key = key.permute(1, 2, 3, 0).contiguous()  # [batch, group, width, sequence]
+    value = value.permute(1, 2, 0, 3).contiguous()  # [batch, group, sequence, width]
     outputs = []
-    for start, band in zip(itertools.count(0, _BAND), query.split(_BAND, 2)):
-        rows, heads = band.shape[2:4]
-        future = torch.arange(start + rows) > torch.arange(start, start + rows).repeat_interleave(heads)[:, None]
-        scores = (band.flatten(2, 3) @ key[..., : start + rows]).masked_fill(future, -torch.inf)
-        weights = torch.native_dropout(scores.softmax(-1, torch.float32), dropout, True)[0].to(value.dtype)
-        outputs.append((weights @ value[:, :, : start + rows]).unflatten(2, (rows, heads)))
+    for number, band in enumerate(query.split(_QUERIES_IN_A_BAND, 2)):
+        outputs.append(_attend_one_band(band, number * _QUERIES_IN_A_BAND, key, value, dropout))
     return torch.cat(outputs, 2).permute(2, 0, 1, 3, 4).flatten(2)
 
 
+def _attend_one_band(
+    band: torch.Tensor, start: int, key: torch.Tensor, value: torch.Tensor, dropout: float
+) -> torch.Tensor:
+    """The queries from position `start` on. A group's heads share its keys, so they go in as further rows."""
+    queries, heads = band.shape[2:4]
+    stop = start + queries
+    query_positions = torch.arange(start, stop).repeat_interleave(heads)
+    is_future = torch.arange(stop) > query_positions[:, None]
+    scores = band.flatten(2, 3) @ key[..., :stop]
+    scores = scores.masked_fill(is_future, -torch.inf)
+    weights, _ = torch.native_dropout(scores.softmax(-1, torch.float32), dropout, True)
+    output: torch.Tensor = weights.to(value.dtype) @ value[:, :, :stop]
+    return torch.unflatten(output, 2, (queries, heads))
+
+
 @functools.cache
-def apex_norms() -> Any:
+def apex_norms() -> ModuleType | None:
     """Apex's normalization module, if its CUDA extension was built."""
     if not installs.has_nvidia_apex():
         return None
@@ -119,14 +181,20 @@ def apex_norms() -> Any:
 
 
 class Norm:
-    """Builds a LayerNorm or RMSNorm, marked so that Megatron sums its gradients under sequence parallelism."""
+    """Builds a LayerNorm or RMSNorm: Apex's if there is one, else torch's. Megatron's layer specs want a class."""
 
-    def __new__(cls, config: Any, hidden_size: int, eps: float = 1e-5, **_: Any) -> Any:
+    def __new__(  # type: ignore[misc]
+        cls, config: TransformerConfig, hidden_size: int, eps: float = 1e-5, **_: object
+    ) -> torch.nn.Module:
         if config.layernorm_zero_centered_gamma or config.normalization not in ("LayerNorm", "RMSNorm"):
             raise ConfigError("the local back end has LayerNorm and RMSNorm, without a zero-centred gamma.")
         apex = apex_norms()
-        kind = getattr(apex, "Fused" + config.normalization) if apex else getattr(torch.nn, config.normalization)
-        norm = kind(hidden_size, eps=eps).to(config.params_dtype)
+        if apex is None:
+            norm_class = getattr(torch.nn, config.normalization)
+        else:
+            norm_class = getattr(apex, "Fused" + config.normalization)
+        norm: torch.nn.Module = norm_class(hidden_size, eps=eps).to(config.params_dtype)
         for parameter in norm.parameters():
-            parameter.sequence_parallel = config.sequence_parallel
+            # Megatron sums the gradients of the parameters that have this mark over the tensor-parallel ranks.
+            parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
         return norm

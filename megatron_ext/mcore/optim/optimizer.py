@@ -1,62 +1,122 @@
 """Megatron's optimizers: building one, and stepping several under their policies."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.grad_scaler import MegatronGradScaler
+from megatron.core.transformer.module import MegatronModule
 
 from megatron_ext.errors import ConfigError, one_of
 from megatron_ext.mcore.model.chunks import as_list, check_wrapped, named_parameters, unwrap
 from megatron_ext.parallel import World
-from megatron_ext.step.policy import StepPolicy, Update
+from megatron_ext.step.policy import DEFAULT_NAME, StepPolicy, Update
 
 _KINDS = ("adam", "sgd")  # those whose state our checkpoints know
+_DISTRIBUTED_KINDS = ("adam",)
 
 
 def build_optimizer(
-    model: Any, *, lr: float, parameters: Callable[[str], bool] | None = None, **optimizer_config: Any
-) -> Any:
-    """Adam or SGD, in the model's precision, distributed if the model was built for that.
+    model: MegatronModule | Sequence[MegatronModule],
+    *,
+    lr: float,
+    parameters: Callable[[str], bool] | None = None,
+    **optimizer_config: Any,
+) -> MegatronOptimizer:
+    """Build Megatron's Adam or SGD, in the model's precision, and distributed if the model was built for that.
 
-    `parameters` picks those that it trains, by the names that they have in one process.
-    Further keywords go to Megatron's `OptimizerConfig`.
+    Args:
+        model: A model or its list of chunks, wrapped in Megatron's `DistributedDataParallel`, as from `build_gpt`.
+        lr: The peak learning rate.
+        parameters: Given a parameter's name, says whether this optimizer trains it. The names are those that the
+            model has in one process, whatever the layout. By default it trains all.
+        **optimizer_config: Fields of Megatron's `OptimizerConfig`, such as `optimizer="sgd"`, `min_lr` or
+            `weight_decay`.
+
+    Returns:
+        The optimizer. In fp16, the model's loss is scaled by its loss scale from now on.
     """
     chunks = as_list(model)
     check_wrapped(chunks)
-    config, distributed = unwrap(chunks[0]).config, chunks[0].ddp_config.use_distributed_optimizer
-    one_of("optimizer", optimizer_config.get("optimizer", "adam"), _KINDS[:1] if distributed else _KINDS)
-    if not 0 <= optimizer_config.setdefault("min_lr", 0.0) <= lr < math.inf:
-        raise ConfigError(f"lr must be finite, and min_lr between 0 and lr; got {lr} and {optimizer_config['min_lr']}.")
-    if parameters and distributed:
+    optimizer_config.setdefault("min_lr", 0.0)
+    from_model = _settings_from_model(chunks[0])
+    _check_settings(lr, optimizer_config, from_model)
+    if parameters is not None and from_model["use_distributed_optimizer"]:
         raise ConfigError(
             "the distributed optimizer owns whole gradient buffers, so it cannot take some parameters only."
         )
-    fixed = {"bf16": config.bf16, "fp16": config.fp16, "params_dtype": config.params_dtype}
-    fixed |= {
-        "use_distributed_optimizer": distributed,
-        "overlap_param_gather": chunks[0].ddp_config.overlap_param_gather,
-    }
-    if clash := fixed.keys() & optimizer_config.keys():
-        raise ConfigError(f"{min(clash)} comes from the model. Give it to build_gpt.")
-    named = [entry for chunk in chunks for entry in named_parameters(chunk)]
-    others = [parameter for name, parameter in named if parameters and parameter.requires_grad and not parameters(name)]
-    try:
-        for parameter in others:  # Megatron takes the parameters that require a gradient
-            parameter.requires_grad = False
-        optimizer = get_megatron_optimizer(OptimizerConfig(lr=lr, **fixed, **optimizer_config), chunks)
-    except (AssertionError, ValueError, TypeError) as error:
-        raise ConfigError(f"Megatron refuses the optimizer's settings: {error}") from None
-    finally:
-        for parameter in others:
-            parameter.requires_grad = True
-    connect_loss_scale(chunks, {"": optimizer})
+    with _hiding(_left_out(chunks, parameters)):
+        try:
+            optimizer = get_megatron_optimizer(OptimizerConfig(lr=lr, **from_model, **optimizer_config), chunks)
+        except (AssertionError, ValueError, TypeError) as error:
+            raise ConfigError(f"Megatron refuses the optimizer's settings: {error}") from None
+    connect_loss_scale(chunks, {DEFAULT_NAME: optimizer})
     return optimizer
 
 
-def check_usable(optimizers: Mapping[str, Any], saved: bool) -> None:
-    owners: dict[int, str] = {}
+def _settings_from_model(chunk: MegatronModule) -> dict[str, object]:
+    """The fields of `OptimizerConfig` that must agree with how the model was built."""
+    config = unwrap(chunk).config
+    return {
+        "bf16": config.bf16,
+        "fp16": config.fp16,
+        "params_dtype": config.params_dtype,
+        "use_distributed_optimizer": chunk.ddp_config.use_distributed_optimizer,
+        "overlap_param_gather": chunk.ddp_config.overlap_param_gather,
+    }
+
+
+def _check_settings(lr: float, given: Mapping[str, Any], from_model: Mapping[str, object]) -> None:
+    kind = given.get("optimizer", "adam")
+    if from_model["use_distributed_optimizer"]:
+        one_of("optimizer", kind, _DISTRIBUTED_KINDS)
+    else:
+        one_of("optimizer", kind, _KINDS)
+    if not 0 <= given["min_lr"] <= lr < math.inf:
+        raise ConfigError(f"lr must be finite, and min_lr between 0 and lr; got {lr} and {given['min_lr']}.")
+    given_twice = from_model.keys() & given.keys()
+    if given_twice:
+        raise ConfigError(f"{min(given_twice)} comes from the model. Give it to build_gpt.")
+
+
+def _left_out(chunks: Sequence[MegatronModule], is_chosen: Callable[[str], bool] | None) -> list[torch.Tensor]:
+    """The trainable parameters that `is_chosen` does not pick."""
+    if is_chosen is None:
+        return []
+    left_out: list[torch.Tensor] = []
+    for chunk in chunks:
+        for name, parameter in named_parameters(chunk):
+            if parameter.requires_grad and not is_chosen(name):
+                left_out.append(parameter)
+    return left_out
+
+
+@contextmanager
+def _hiding(parameters: list[torch.Tensor]) -> Iterator[None]:
+    """Hide trainable parameters from Megatron, whose optimizers take all that require a gradient."""
+    for parameter in parameters:
+        parameter.requires_grad = False
+    try:
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad = True
+
+
+def members(optimizer: MegatronOptimizer) -> list[MegatronOptimizer]:
+    """The optimizers in a chain, such as the dense and the expert one. One that is no chain is its only member."""
+    chained = getattr(optimizer, "chained_optimizers", None)
+    if chained is None:
+        return [optimizer]
+    return [member for link in chained for member in members(link)]
+
+
+def check_usable(optimizers: Mapping[str, MegatronOptimizer], saved: bool) -> None:
+    """Refuse optimizers that the Trainer cannot step or, if the run is `saved`, cannot put into a checkpoint."""
+    owners: dict[int, str] = {}  # by the id of a weight
     for name, optimizer in optimizers.items():
         if not isinstance(optimizer, MegatronOptimizer):
             raise ConfigError(
@@ -66,57 +126,87 @@ def check_usable(optimizers: Mapping[str, Any], saved: bool) -> None:
         for member in members(optimizer):
             if saved and (member.config.optimizer not in _KINDS or member.config.optimizer_cpu_offload):
                 raise ConfigError("checkpoints hold the state of Adam or SGD, without optimizer_cpu_offload.")
-            for weight in _model_weights(member):
-                if (owner := owners.setdefault(id(weight), name)) != name:
+            for weight in _trained_weights(member):
+                owner = owners.setdefault(id(weight), name)
+                if owner != name:
                     raise ConfigError(f"the optimizers {owner!r} and {name!r} share a parameter. Give it to one.")
 
 
-def _model_weights(member: Any) -> list[Any]:
-    """In 16 bits, an optimizer's own parameters are copies."""
-    halves = [*getattr(member, "float16_groups", ()), *getattr(member, "model_float16_groups", ())]
-    return [*member.get_parameters(), *(weight for group in halves for weight in group)]
+def _trained_weights(member: MegatronOptimizer) -> list[torch.Tensor]:
+    """An optimizer's own parameters and, as those are fp32 copies for a 16-bit model, the model's too."""
+    weights = list(member.get_parameters())
+    for group in getattr(member, "float16_groups", ()):
+        weights.extend(group)
+    for group in getattr(member, "model_float16_groups", ()):  # the distributed optimizer's name for them
+        weights.extend(group)
+    return weights
 
 
-def members(optimizer: Any) -> list[Any]:
-    """The optimizers in a chain, such as the dense and the expert one."""
-    chained = getattr(optimizer, "chained_optimizers", None)
-    return [optimizer] if chained is None else [member for each in chained for member in members(each)]
+def _grad_scalers(optimizers: Mapping[str, MegatronOptimizer]) -> list[MegatronGradScaler]:
+    scalers = []
+    for optimizer in optimizers.values():
+        for member in members(optimizer):
+            scaler = getattr(member, "grad_scaler", None)
+            if scaler is not None:
+                scalers.append(scaler)
+    return scalers
 
 
-def _scalers(optimizers: Mapping[str, Any]) -> list[Any]:
-    every = (getattr(member, "grad_scaler", None) for optimizer in optimizers.values() for member in members(optimizer))
-    return [scaler for scaler in every if scaler]
+def connect_loss_scale(chunks: Sequence[MegatronModule], optimizers: Mapping[str, MegatronOptimizer]) -> None:
+    """Have Megatron's schedules multiply the loss by the optimizers' loss scale, if they have one."""
+    scalers = _grad_scalers(optimizers)
+    if not scalers:
+        return
 
+    def scale_loss(loss: torch.Tensor) -> torch.Tensor:
+        scale: torch.Tensor = scalers[0].scale
+        return scale.reshape(()) * loss
 
-def connect_loss_scale(chunks: list[Any], optimizers: Mapping[str, Any]) -> None:
-    if scalers := _scalers(optimizers):
-        for chunk in chunks:
-            unwrap(chunk).config.grad_scale_func = lambda loss: scalers[0].scale.reshape(()) * loss
+    for chunk in chunks:
+        unwrap(chunk).config.grad_scale_func = scale_loss
 
 
 @torch.no_grad()
 def update(
-    world: World, optimizers: Mapping[str, Any], policies: Mapping[str, StepPolicy], step: int
+    world: World, optimizers: Mapping[str, MegatronOptimizer], policies: Mapping[str, StepPolicy], step: int
 ) -> dict[str, Update]:
-    """Unscale, measure, agree across ranks, clip, step."""
+    """Unscale the gradients, measure them, agree across ranks, then clip and step as each policy decides."""
     overflows = [optimizer.prepare_grads() for optimizer in optimizers.values()]
-    if len(scalers := _scalers(optimizers)) > 1:  # one factor scales the loss, so all must unscale by that one
-        lowest = min(scalers, key=lambda scaler: float(scaler.scale)).state_dict()
-        for scaler in scalers:
-            scaler.load_state_dict(lowest)
-    norms = [float(optimizer.get_grad_norm()) for optimizer in optimizers.values()]
-    norms = world.maximum([math.inf if bad or math.isnan(n) else n for n, bad in zip(norms, overflows, strict=True)])
+    _share_lowest_loss_scale(optimizers)
+    norms = []
+    for optimizer, overflowed in zip(optimizers.values(), overflows, strict=True):
+        norm = float(optimizer.get_grad_norm())  # a collective, so it runs after an overflow too
+        if overflowed or math.isnan(norm):
+            norm = math.inf
+        norms.append(norm)
+    norms = world.maximum(norms)
+    # All decide before any steps: a policy may end the run, and must not leave it with half an update.
     updates = {name: policies[name].decide(norm, step) for name, norm in zip(optimizers, norms, strict=True)}
     for name, optimizer in optimizers.items():
         if not updates[name].skipped:
-            if updates[name].clip_factor < 1 and (gradients := _gradients(optimizer)):
-                torch._foreach_mul_(gradients, updates[name].clip_factor)
+            _clip(optimizer, updates[name].clip_factor)
             optimizer.step_with_ready_grads()
         optimizer.zero_grad()
     return updates
 
 
-def _gradients(optimizer: Any) -> list[torch.Tensor]:
-    parameters = [parameter for member in members(optimizer) for parameter in member.get_parameters()]
-    gradients = (getattr(parameter, "decoupled_grad", parameter.grad) for parameter in parameters)
-    return [gradient for gradient in gradients if gradient is not None]
+def _share_lowest_loss_scale(optimizers: Mapping[str, MegatronOptimizer]) -> None:
+    """One factor scales the next loss, so all optimizers must unscale by that one."""
+    scalers = _grad_scalers(optimizers)
+    if len(scalers) > 1:
+        lowest = min(scalers, key=lambda scaler: float(scaler.scale)).state_dict()
+        for scaler in scalers:
+            scaler.load_state_dict(lowest)
+
+
+def _clip(optimizer: MegatronOptimizer, factor: float) -> None:
+    if factor >= 1:
+        return
+    gradients = []
+    for member in members(optimizer):
+        for parameter in member.get_parameters():
+            gradient = getattr(parameter, "decoupled_grad", parameter.grad)  # the precision-aware optimizer's place
+            if gradient is not None:
+                gradients.append(gradient)
+    if gradients:
+        torch._foreach_mul_(gradients, factor)

@@ -1,8 +1,6 @@
 """A `BatchSchedule` behind Megatron's getters, and behind Apex's where it still has them."""
 
 import importlib
-from contextlib import suppress
-from typing import Any
 
 from megatron.core import num_microbatches_calculator as megatron
 
@@ -13,27 +11,55 @@ from megatron_ext.layout import Layout
 
 
 class Calculator(megatron.NumMicroBatchesCalculator):  # type: ignore[misc]
+    """Megatron's microbatch calculator, following a `BatchSchedule`. Megatron's getters read its attributes.
+
+    Args:
+        batch: The schedule, counted in samples.
+        layout: Gives the micro-batch size, and the multiple of microbatches that interleaving needs.
+        data_parallel_size: The number of replicas.
+        decrease: Megatron's `decrease_batch_size_if_needed`.
+        consumed: The samples consumed so far.
+
+    Attributes:
+        running: The schedule as it runs: `batch`, rounded down if `decrease` is set.
+    """
+
     def __init__(
         self, batch: BatchSchedule, layout: Layout, data_parallel_size: int, decrease: bool, consumed: int
     ) -> None:
         super().__init__()
-        self.batch, self.layout, self.decrease_batch_size_if_needed = batch, layout, decrease
-        self.micro_batch_size, self.data_parallel_size = layout.micro_batch_size, data_parallel_size
+        self.batch = batch
+        self.layout = layout
+        self.decrease_batch_size_if_needed = decrease
+        self.micro_batch_size = layout.micro_batch_size
+        self.data_parallel_size = data_parallel_size
         self.global_batch_size = batch.final_size
         self.running = layout.running_batch(batch, data_parallel_size, decrease)
         self.update(consumed, consistency_check=False)
 
     def update(self, consumed_samples: int, consistency_check: bool = True, verbose: bool = False) -> None:
-        size, unit = self.running.size_at(consumed_samples), self.micro_batch_size * self.data_parallel_size
+        """Move to the batch that follows `consumed_samples`.
+
+        Args:
+            consumed_samples: The samples consumed so far.
+            consistency_check: Refuse a batch size that the layout cannot run.
+            verbose: Part of Megatron's signature. This calculator logs nothing.
+        """
+        size = self.running.size_at(consumed_samples)
         if consistency_check:
             self.layout.check_size(size, self.data_parallel_size, f"after {consumed_samples} samples")
         self.current_global_batch_size = self.batch.size_at(consumed_samples)
         self.current_running_global_batch_size = size
-        self.num_micro_batches = max(1, size // unit)
+        self.num_micro_batches = max(1, size // (self.micro_batch_size * self.data_parallel_size))
 
-    def settings(self) -> dict[str, Any]:
-        names = ("batch", "micro_batch_size", "data_parallel_size", "decrease_batch_size_if_needed")
-        return {name: getattr(self, name) for name in names}
+    def settings(self) -> dict[str, object]:
+        """What a second registration must agree on."""
+        return {
+            "batch": self.batch,
+            "micro_batch_size": self.micro_batch_size,
+            "data_parallel_size": self.data_parallel_size,
+            "decrease_batch_size_if_needed": self.decrease_batch_size_if_needed,
+        }
 
 
 def register_microbatch_calculator(
@@ -46,50 +72,88 @@ def register_microbatch_calculator(
     decrease_batch_size_if_needed: bool = False,
     replace: bool = False,
 ) -> Calculator:
-    """Make `get_num_microbatches`, `update_num_microbatches` and the rest follow `batch`.
+    """Make Megatron's `get_num_microbatches`, `update_num_microbatches` and the rest follow `batch`.
 
-    Every size from `consumed_samples` on is checked now. A second call needs equal settings, or `replace=True`.
+    Args:
+        batch: The global batch size over the run.
+        micro_batch_size: The samples in one forward pass on one rank.
+        data_parallel_size: The number of replicas, `world.data_size`.
+        consumed_samples: Where the run stands. Every batch size from there on is checked now. By default a new
+            calculator starts at 0, and one that is registered already stays where it is.
+        seq_length: Needed for a schedule that counts tokens.
+        decrease_batch_size_if_needed: Round a batch size that the layout cannot run down to one that it can.
+        replace: Replace a registered calculator. Without it, a second call must have equal settings.
+
+    Returns:
+        The calculator that is registered now.
     """
     if not isinstance(batch, BatchSchedule):
         raise ConfigError(f"the calculator needs a BatchSchedule, not {batch!r}.")
-    world, layout = parallel.current, Layout(micro_batch_size)
-    if world and world.layout.virtual > 1:
-        layout = Layout(micro_batch_size, pipeline=world.layout.pipeline, virtual=world.layout.virtual)
-    ranks, consumed = whole("data_parallel_size", data_parallel_size), consumed_samples or 0
-    calculator = Calculator(batch.resolve(seq_length), layout, ranks, decrease_batch_size_if_needed, consumed)
-    existing = None if replace else megatron._GLOBAL_NUM_MICROBATCHES_CALCULATOR
-    if isinstance(existing, Calculator):
-        for (name, old), new in zip(existing.settings().items(), calculator.settings().values(), strict=True):
-            if old != new:
-                raise ConfigError(
-                    f"a calculator is registered with {name} {old}, not {new}. Pass replace=True to change it."
-                )
+    layout = _layout_for(micro_batch_size)
+    data_parallel_size = whole("data_parallel_size", data_parallel_size)
+    consumed = 0
+    if consumed_samples is not None:
+        consumed = consumed_samples
+    batch = batch.resolve(seq_length)
+    calculator = Calculator(batch, layout, data_parallel_size, decrease_batch_size_if_needed, consumed)
+
+    registered = megatron._GLOBAL_NUM_MICROBATCHES_CALCULATOR
+    if registered is not None and not replace:
+        calculator = _reuse(registered, calculator)
         if consumed_samples is None:
-            return existing
-        calculator = existing
-    elif existing is not None:
-        raise ConfigError(
-            f"Megatron already has a {type(existing).__name__}, with a global batch size of "
-            f"{existing.get_current_global_batch_size()}. Pass replace=True; in a stock script, use adapt()."
-        )
-    layout.check_batch(calculator.running, ranks, consumed)
+            return calculator
+    layout.check_batch(calculator.running, data_parallel_size, consumed)
     calculator.update(consumed)
     return install(calculator)
 
 
+def _layout_for(micro_batch_size: int) -> Layout:
+    """As much of the current layout as limits the batch size: interleaving does."""
+    world = parallel.current
+    if world is not None and world.layout.virtual > 1:
+        return Layout(micro_batch_size, pipeline=world.layout.pipeline, virtual=world.layout.virtual)
+    return Layout(micro_batch_size)
+
+
+def _reuse(registered: megatron.NumMicroBatchesCalculator, wanted: Calculator) -> Calculator:
+    """The registered calculator, provided that it is one of ours with the wanted settings."""
+    if not isinstance(registered, Calculator):
+        raise ConfigError(
+            f"Megatron already has a {type(registered).__name__}, with a global batch size of "
+            f"{registered.get_current_global_batch_size()}. Pass replace=True; in a stock script, use adapt()."
+        )
+    old = registered.settings()
+    for name, value in wanted.settings().items():
+        if old[name] != value:
+            raise ConfigError(
+                f"a calculator is registered with {name} {old[name]}, not {value}. Pass replace=True to change it."
+            )
+    return registered
+
+
 def install(calculator: Calculator) -> Calculator:
+    """Make `calculator` the global one of Megatron and of Apex, without any check."""
     megatron._GLOBAL_NUM_MICROBATCHES_CALCULATOR = calculator
     if installs.has_nvidia_apex():
-        with suppress(ImportError):  # Apex dropped apex.transformer after 25.09
-            utils: Any = importlib.import_module("apex.transformer.pipeline_parallel.utils")
-            utils._GLOBAL_NUM_MICROBATCHES_CALCULATOR = calculator
+        _install_in_apex(calculator)
     return calculator
 
 
+def _install_in_apex(calculator: Calculator) -> None:
+    try:
+        utils = importlib.import_module("apex.transformer.pipeline_parallel.utils")
+    except ImportError:  # Apex dropped apex.transformer after 25.09
+        return
+    vars(utils)["_GLOBAL_NUM_MICROBATCHES_CALCULATOR"] = calculator
+
+
 def num_microbatches(world: parallel.World) -> int:
-    if (calculator := megatron._GLOBAL_NUM_MICROBATCHES_CALCULATOR) is None:
+    """The registered calculator's count for the next step, provided that it was made for this layout."""
+    calculator = megatron._GLOBAL_NUM_MICROBATCHES_CALCULATOR
+    if calculator is None:
         raise ConfigError("no microbatch calculator is registered. Call register_microbatch_calculator first.")
-    count, size = int(calculator.get()), calculator.get_current_running_global_batch_size()
+    count = int(calculator.get())
+    size = calculator.get_current_running_global_batch_size()
     if count * world.layout.micro_batch_size * world.data_size != size:
         raise ConfigError(
             f"the calculator makes {count} microbatches of a global batch of {size}, which does not fit the layout's "

@@ -1,36 +1,75 @@
 """The forward step of Megatron's GPT model, in Megatron's own contract."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeAlias
 
 import torch
+from megatron.core.transformer.module import MegatronModule
 
 from megatron_ext.loading.batches import Batch, document_ends
 from megatron_ext.mcore.model.chunks import unwrap
 from megatron_ext.mcore.model.layers import packed_params
+from megatron_ext.mcore.schedule.loss_result import LossFunction, LossTuple
+
+ForwardStep: TypeAlias = Callable[..., tuple[torch.Tensor, LossFunction]]
+"""`forward_step(data_iterator, model)`: runs a chunk on the next microbatch, and gives its output and a loss function.
+
+With partial activation checkpointing, Megatron passes a third argument.
+"""
 
 
 def gpt_forward_step(
-    data_iterator: Iterator[Batch], model: Any, *, logits: bool = False
-) -> tuple[Any, Callable[..., Any]]:
-    """The output is each token's loss, or with `logits` this rank's part of the vocabulary's logits."""
-    batch = next(data_iterator)
-    shape, packed = batch["tokens"].shape if "tokens" in batch else None, None
-    tokens, positions, labels = (batch.get(key) for key in ("tokens", "position_ids", "labels"))
-    if "cu_seqlens" in batch:  # Megatron takes packed rows as one long row
-        packed = packed_params(document_ends(batch), batch["tokens"].device)
-        tokens, positions, labels = (
-            None if each is None else each.reshape(1, -1) for each in (tokens, positions, labels)
-        )
-    mask = None if packed else batch.get("attention_mask")
-    output = model(tokens, positions, mask, labels=None if logits else labels, packed_seq_params=packed)
-    if packed and shape and unwrap(model).post_process:
-        output = output.view(*shape, *output.shape[2:]).clone()
+    data_iterator: Iterator[Batch], model: MegatronModule, *, logits: bool = False
+) -> tuple[torch.Tensor, LossFunction]:
+    """Run one chunk of a GPT model on the next microbatch.
 
-    def loss_func(output: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[str, Any]]:
-        if logits:  # Megatron's cross entropy overwrites its input
-            output = unwrap(model).compute_language_model_loss(batch["labels"], output.transpose(0, 1).clone())
-        weights = batch["loss_mask"] if "loss_mask" in batch else torch.ones_like(output)
-        return (output.float() * weights).sum(), weights.sum(), {}
+    Args:
+        data_iterator: The microbatches. A stage that needs no data may get empty dicts.
+        model: The chunk.
+        logits: Whether the last stage puts out this rank's part of the vocabulary's logits, not each token's loss.
+
+    Returns:
+        The chunk's output, and the function that turns the last stage's output into a summed loss and a token count.
+    """
+    batch = next(data_iterator)
+    labels = None
+    if not logits:
+        labels = batch.get("labels")  # given labels, the model puts out losses
+    if "cu_seqlens" in batch:
+        output = _run_packed(model, batch, labels)
+    else:
+        inputs = (batch.get("tokens"), batch.get("position_ids"), batch.get("attention_mask"))
+        output = model(*inputs, labels=labels, packed_seq_params=None)
+
+    def loss_func(output: torch.Tensor) -> LossTuple:
+        losses = output
+        if logits:
+            sequence_first = output.transpose(0, 1).clone()  # Megatron's cross entropy overwrites its input
+            losses = unwrap(model).compute_language_model_loss(batch["labels"], sequence_first)
+        loss_mask = batch.get("loss_mask")
+        if loss_mask is None:
+            loss_mask = torch.ones_like(losses)
+        return (losses.float() * loss_mask).sum(), loss_mask.sum(), {}
 
     return output, loss_func
+
+
+def _run_packed(model: MegatronModule, batch: Batch, labels: torch.Tensor | None) -> torch.Tensor:
+    """Megatron takes packed rows as one long row. The last stage's output gets its rows back."""
+    tokens = batch["tokens"]
+    output: torch.Tensor = model(
+        _as_one_row(tokens),
+        _as_one_row(batch.get("position_ids")),
+        None,
+        labels=_as_one_row(labels),
+        packed_seq_params=packed_params(document_ends(batch), tokens.device),
+    )
+    if unwrap(model).post_process:
+        return output.view(*tokens.shape, *output.shape[2:]).clone()
+    return output
+
+
+def _as_one_row(rows: torch.Tensor | None) -> torch.Tensor | None:
+    if rows is None:
+        return None
+    return rows.reshape(1, -1)

@@ -1,257 +1,333 @@
-"""One interface over Megatron's forward-backward schedules, with the loss averaged over the global batch's tokens."""
+"""One interface over Megatron's forward-backward schedules.
 
-import itertools
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+Megatron runs the schedule, and calls us back twice for each microbatch: `_forward` on every stage, and `_loss` on the
+last. Those two wrap the user's forward step and loss function, so that the loss and its gradient are the mean over all
+unmasked tokens of the global batch. Megatron's own mean over microbatches would change with the layout whenever their
+masks differ; `normalization` explains the cure.
+
+Losses and metrics add up on the device. The host waits for them once, at the end of the step.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TypeAlias
 
 import torch
-import torch.distributed as dist
-from megatron.core import parallel_state
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import MegatronModule
 
 from megatron_ext.errors import ConfigError, whole
 from megatron_ext.mcore.model.chunks import as_list, is_wrapped, unwrap
-from megatron_ext.mcore.schedule import calculator
-from megatron_ext.mcore.schedule.feeds import Feed, for_chunks, label_of, tokens_in
-from megatron_ext.mcore.schedule.forward import gpt_forward_step
+from megatron_ext.mcore.schedule import calculator, moe
+from megatron_ext.mcore.schedule.forward import ForwardStep, gpt_forward_step
+from megatron_ext.mcore.schedule.loss_result import (
+    LOSS,
+    LossFunction,
+    LossTuple,
+    read_loss,
+    record_loss,
+    zero_gradient_if_empty,
+)
+from megatron_ext.mcore.schedule.microbatches import (
+    ChunkIterator,
+    Microbatch,
+    ProcessFunction,
+    RememberingIterator,
+    StepData,
+    iterators_for_chunks,
+    labels_of,
+)
+from megatron_ext.mcore.schedule.normalization import LossNormalizer
 from megatron_ext.parallel import World
-from megatron_ext.step.metric_sums import MetricSums, mean
+from megatron_ext.step.metric_sums import MetricSums, WeightedSum
 
-_LOSS, _GUESS = " loss", " guess"  # in the tally, where no metric's name starts with a space
-_BALANCE = "load_balancing_loss"
+MicrobatchHook: TypeAlias = Callable[[torch.Tensor, torch.Tensor | None], None]
 
 
 @dataclass(frozen=True)
 class StepOutput:
-    """`loss`, `tokens` and `metrics` are the same on all ranks. `outputs` and `labels` are on the last stage."""
+    """The result of `forward_backward_step`. `loss`, `tokens` and `metrics` are the same on all ranks.
+
+    Attributes:
+        loss: The mean over all unmasked tokens of the global batch; NaN if there are none, and None without
+            `return_loss`.
+        tokens: How many tokens that mean is over.
+        metrics: The mean of each metric of the loss function, and an MoE model's `load_balancing_loss`.
+        outputs: With `return_output_label`, on the last stage: the output of each microbatch. Otherwise empty.
+        labels: The labels that go with `outputs`; None for a microbatch that shows none.
+    """
 
     loss: float | None
     tokens: float
     metrics: dict[str, float]
-    outputs: list[Any]
-    labels: list[Any]
+    outputs: list[torch.Tensor]
+    labels: list[torch.Tensor | None]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _Step:
-    """The state of one call."""
+    """What Megatron's callbacks need to know of one call of `forward_backward_step`, and what they collect."""
 
-    forward_step: Callable[..., Any]
+    forward_step: ForwardStep
+    normalizer: LossNormalizer
     return_loss: bool
-    keep: bool
-    on_microbatch: Callable[[Any, Any], None] | None
-    # The loss is divided by this guess at a microbatch's tokens, and the gradients are put right afterwards.
-    tokens_each: Any
-    uncounted: torch.Tensor | None = None  # with MoE, until the first loss: whether counting ahead found no tokens
-    outputs: list[Any] = field(default_factory=list)
-    labels: list[Any] = field(default_factory=list)
+    return_output_label: bool
+    on_microbatch: MicrobatchHook | None
+    outputs: list[torch.Tensor] = field(default_factory=list)
+    labels: list[torch.Tensor | None] = field(default_factory=list)
 
 
 class Scheduler:
-    """`forward_step(data_iterator, model)` follows Megatron's contract; the default runs its GPT model.
+    """Runs a model forward and backward over a global batch. `PipelineScheduler` describes the arguments.
 
-    With `seq_length`, every microbatch must have that length, and stages need not exchange shapes.
+    Attributes:
+        config: The model's `TransformerConfig`.
     """
 
-    _pipelines = True
+    _runs_pipelines = True
 
     def __init__(
         self,
         world: World,
-        model: Any,
-        forward_step: Callable[..., Any] | None = None,
+        model: MegatronModule | Sequence[MegatronModule],
+        forward_step: ForwardStep | None = None,
         *,
         seq_length: int | None = None,
-        data_process_func: Callable[[Any], Any] | None = None,
-        pre_processing: Callable[[list[Any]], None] | None = None,
+        data_process_func: ProcessFunction | None = None,
+        pre_processing: Callable[[list[MegatronModule]], None] | None = None,
     ) -> None:
-        self.world, self.chunks, self.forward_step = world, as_list(model), forward_step
-        self.seq_length, self.data_process_func = seq_length, data_process_func
-        if world.layout.pipeline > 1 and not self._pipelines:
-            raise ConfigError(f"the layout has {world.layout.pipeline} pipeline stages. Use PipelineScheduler.")
-        if len(self.chunks) != world.layout.virtual:
-            raise ConfigError(
-                f"the layout has {world.layout.virtual} virtual stages, and the model {len(self.chunks)} chunks."
-            )
-        if seq_length is not None and data_process_func is not None:
-            raise ConfigError("data_process_func may change a microbatch's shape, so leave seq_length out.")
-        self.config = unwrap(self.chunks[0]).config
-        self._tally = MetricSums(world.device)
-        self._reports = world.is_last_stage and world.tensor_rank == 0
-        self._wrapped = all(map(is_wrapped, self.chunks))
-        for config in (unwrap(chunk).config for chunk in self.chunks if self._wrapped):
-            hold_back = [chunk.no_sync for chunk in self.chunks]
-            config.no_sync_func = config.no_sync_func or (hold_back if len(hold_back) > 1 else hold_back[0])
-            config.finalize_model_grads_func = config.finalize_model_grads_func or finalize_model_grads
-        if pre_processing:
+        self.world = world
+        self.chunks = as_list(model)
+        self.forward_step = forward_step
+        self.seq_length = seq_length
+        self.data_process_func = data_process_func
+        self._check_settings()
+        self.config: TransformerConfig = unwrap(self.chunks[0]).config
+        self._sums = MetricSums(world.device)
+        self._reports_loss = world.is_last_stage and world.tensor_rank == 0  # its tensor-parallel peers hold copies
+        self._can_run_backward = all(is_wrapped(chunk) for chunk in self.chunks)
+        if self._can_run_backward:
+            self._reduce_gradients_after_last_microbatch()
+        if pre_processing is not None:
             pre_processing(self.chunks)
+
+    def _check_settings(self) -> None:
+        layout = self.world.layout
+        if layout.pipeline > 1 and not self._runs_pipelines:
+            raise ConfigError(f"the layout has {layout.pipeline} pipeline stages. Use PipelineScheduler.")
+        if len(self.chunks) != layout.virtual:
+            raise ConfigError(
+                f"the layout has {layout.virtual} virtual stages, and the model {len(self.chunks)} chunks."
+            )
+        if self.seq_length is not None and self.data_process_func is not None:
+            raise ConfigError("data_process_func may change a microbatch's shape, so leave seq_length out.")
+
+    def _reduce_gradients_after_last_microbatch(self) -> None:
+        """Set the two hooks that Megatron's own training loop sets, unless the user has."""
+        for chunk in self.chunks:
+            config = unwrap(chunk).config
+            if not config.no_sync_func:
+                if len(self.chunks) == 1:
+                    config.no_sync_func = chunk.no_sync
+                else:
+                    config.no_sync_func = [each.no_sync for each in self.chunks]
+            if not config.finalize_model_grads_func:
+                config.finalize_model_grads_func = finalize_model_grads
 
     def forward_backward_step(
         self,
-        data_iterator: Iterator[Any] | Sequence[Any] | None,
+        data_iterator: StepData,
         *,
         forward_only: bool = False,
         return_loss: bool = True,
         return_output_label: bool = False,
-        on_microbatch: Callable[[Any, Any], None] | None = None,
+        on_microbatch: MicrobatchHook | None = None,
         num_microbatches: int | None = None,
     ) -> StepOutput:
-        """Run one global batch. Gradients start from zero and are left, reduced, in each parameter's `main_grad`."""
-        world, layout = self.world, self.world.layout
-        count = (
-            calculator.num_microbatches(world)
-            if num_microbatches is None
-            else whole("num_microbatches", num_microbatches)
+        """Run one global batch. Gradients start from zero and are left, reduced, in each parameter's `main_grad`.
+
+        Args:
+            data_iterator: This rank's microbatches: an iterator, a list of them, or a list with one iterator for each
+                chunk. None on a rank whose forward step reads no data.
+            forward_only: Run no backward pass, and leave the gradients alone.
+            return_loss: Whether to call the loss function. False needs `forward_only`.
+            return_output_label: Keep each microbatch's output and labels, on the last stage.
+            on_microbatch: Called with each microbatch's output and labels, on the last stage. With this, with
+                `return_output_label` or without `return_loss`, the default forward step puts out this rank's logits.
+            num_microbatches: How many microbatches to run. By default, the registered calculator says.
+
+        Returns:
+            The loss, the token count and the metrics of the whole global batch.
+        """
+        num_microbatches = self._checked_count(num_microbatches)
+        if not forward_only:
+            self._prepare_backward(return_loss)
+        iterators = iterators_for_chunks(data_iterator, len(self.chunks), self.data_process_func)
+        normalizer = LossNormalizer(
+            self.world,
+            self.config,
+            seq_length=self._usual_seq_length(),
+            num_microbatches=num_microbatches,
+            forward_only=forward_only,
         )
-        layout.check_size(count * layout.micro_batch_size * world.data_size, world.data_size, "in this step")
-        if not forward_only and not (return_loss and self._wrapped):
+        normalizer.count_ahead_if_needed(iterators)
+        wants_logits = not return_loss or return_output_label or on_microbatch is not None
+        step = _Step(
+            forward_step=self._choose_forward_step(wants_logits),
+            normalizer=normalizer,
+            return_loss=return_loss,
+            return_output_label=return_output_label,
+            on_microbatch=on_microbatch,
+        )
+
+        self._sums.clear()
+        self._run_schedule(step, iterators, num_microbatches, forward_only)
+        totals = self._reduce_sums(normalizer, num_microbatches)
+
+        summed_loss = totals.pop(LOSS, WeightedSum(0.0, 0.0))
+        tokens = summed_loss.weight
+        normalizer.correct_gradients(self.chunks, tokens)
+        loss = None
+        if return_loss:
+            loss = summed_loss.mean
+        metrics = {name: total.mean for name, total in totals.items()}
+        return StepOutput(loss, tokens, metrics, step.outputs, step.labels)
+
+    def _checked_count(self, num_microbatches: int | None) -> int:
+        """The given number of microbatches or else the calculator's, provided that the layout can run it."""
+        if num_microbatches is None:
+            count = calculator.num_microbatches(self.world)
+        else:
+            count = whole("num_microbatches", num_microbatches)
+        layout = self.world.layout
+        global_batch_size = count * layout.micro_batch_size * self.world.data_size
+        layout.check_size(global_batch_size, self.world.data_size, "in this step")
+        return count
+
+    def _prepare_backward(self, return_loss: bool) -> None:
+        if not return_loss or not self._can_run_backward:
             raise ConfigError(
                 "a backward pass needs the loss, and a model wrapped in Megatron's DistributedDataParallel."
             )
-        for chunk in () if forward_only else self.chunks:
+        for chunk in self.chunks:
             chunk.zero_grad_buffer()
-        sources = for_chunks(data_iterator, len(self.chunks), self.data_process_func)
-        microbatches = count * world.data_size * layout.context
-        usual = self.seq_length or getattr(unwrap(self.chunks[0]), "max_sequence_length", 1)
-        tokens_each: Any = layout.micro_batch_size * usual / layout.context
-        wants_logits = not return_loss or return_output_label or on_microbatch is not None
-        forward_step = self.forward_step or partial(gpt_forward_step, logits=wants_logits)
-        step = _Step(forward_step, return_loss, return_output_label, on_microbatch, tokens_each)
-        rescales = not forward_only and not self.config.calculate_per_token_loss
-        if rescales and self.config.num_moe_experts:
-            counted = self._count_ahead(sources, count) / microbatches
-            step.tokens_each, step.uncounted = torch.where(counted > 0, counted, tokens_each), counted == 0
-        self._tally.clear()
-        self._run(step, sources, count, forward_only)
-        if self.config.num_moe_experts:
-            self._tally_balance(count)
-        if isinstance(step.tokens_each, torch.Tensor) and world.rank == world.size - 1:  # it is on the last stage
-            self._tally.add(_GUESS, step.tokens_each, 1)
-        sums = self._tally.reduce()
-        (total, tokens), (guess, _) = sums.pop(_LOSS, (0.0, 0.0)), sums.pop(_GUESS, (tokens_each, 1))
-        if rescales and tokens:
-            self._rescale(guess * microbatches / tokens)
-        metrics = {name: mean(*pair) for name, pair in sums.items()}
-        return StepOutput(mean(total, tokens) if return_loss else None, tokens, metrics, step.outputs, step.labels)
 
-    def _rescale(self, factor: float) -> None:
-        if abs(factor - 1) > 1e-3 and (self.config.moe_aux_loss_coeff or self.config.moe_z_loss_coeff):
-            warnings.warn(
-                "the MoE auxiliary losses are off their scale, as the loss counts other tokens than the batches show. "
-                "Give each batch its loss_mask, or set calculate_per_token_loss.",
-                stacklevel=3,
-            )
-        for chunk in self.chunks if abs(factor - 1) > 1e-12 else ():
-            chunk.scale_gradients(torch.full((), factor, device=self.world.device))
+    def _usual_seq_length(self) -> int:
+        """The promised length, or else the model's longest. A wrong one is made up for after the step."""
+        if self.seq_length:
+            return self.seq_length
+        return getattr(unwrap(self.chunks[0]), "max_sequence_length", 1)
 
-    def _count_ahead(self, sources: list[Iterator[Any] | None], count: int) -> torch.Tensor:
-        """The unmasked tokens of the step. Rescaling gradients afterwards would rescale the auxiliary losses too."""
-        tokens = torch.zeros((), dtype=torch.float64, device=self.world.device)
-        if (source := sources[-1]) is not None:
-            batches = list(itertools.islice(source, count))
-            sources[-1] = itertools.chain(batches, source)
-            for batch in batches if self._reports else ():
-                tokens += tokens_in(batch, 0)
-        dist.all_reduce(tokens)
-        return tokens
+    def _choose_forward_step(self, wants_logits: bool) -> ForwardStep:
+        if self.forward_step is not None:
+            return self.forward_step
+        return partial(gpt_forward_step, logits=wants_logits)
 
-    def _guess_from_first(self, step: _Step, tokens: Any) -> None:
-        """Where the batches do not show their tokens, the replicas' first microbatches stand for the rest."""
-        if step.uncounted is not None:
-            group = parallel_state.get_data_parallel_group(with_context_parallel=True)
-            first = torch.as_tensor(tokens).to(self.world.device, torch.float64) / group.size()
-            dist.all_reduce(first, group=group)
-            step.tokens_each = torch.where(step.uncounted & (first > 0), first, step.tokens_each).reshape(())
-            step.uncounted = None
-
-    def _run(self, step: _Step, sources: list[Iterator[Any] | None], count: int, forward_only: bool) -> None:
-        feeds = [source and Feed(source) for source in sources]
+    def _run_schedule(
+        self, step: _Step, iterators: list[ChunkIterator], num_microbatches: int, forward_only: bool
+    ) -> None:
+        """Hand the step to Megatron, which picks the schedule that fits the layout."""
         layout = self.world.layout
+        seq_length = self.seq_length
+        if not seq_length:
+            seq_length = layout.tensor * layout.context  # unused, but Megatron divides it by these two
         for chunk in self.chunks:
             unwrap(chunk).config.variable_seq_lengths = self.seq_length is None and layout.pipeline > 1
         with torch.set_grad_enabled(not forward_only):
             get_forward_backward_func()(
                 forward_step_func=partial(self._forward, step),
-                data_iterator=feeds,
+                data_iterator=[_remembering(iterator) for iterator in iterators],
                 model=self.chunks,
-                num_microbatches=count,
-                seq_length=self.seq_length or layout.tensor * layout.context,  # unused if shapes are exchanged
+                num_microbatches=num_microbatches,
+                seq_length=seq_length,
                 micro_batch_size=layout.micro_batch_size,
                 forward_only=forward_only,
             )
 
-    def _forward(self, step: _Step, feed: Feed | None, model: Any, *rest: Any) -> tuple[Any, Callable[[Any], Any]]:
-        output, loss_func = step.forward_step(feed, model, *rest)
-        if self.seq_length and not getattr(unwrap(model), "post_process", True):
-            self._check_shape(output)
-        return output, partial(self._loss, step, loss_func, feed and feed.latest)
+    def _forward(
+        self, step: _Step, iterator: RememberingIterator | None, chunk: MegatronModule, *extra: object
+    ) -> tuple[torch.Tensor, LossFunction]:
+        """Megatron calls this for each microbatch and chunk, as its forward step."""
+        output, loss_func = step.forward_step(iterator, chunk, *extra)
+        if self.seq_length and not getattr(unwrap(chunk), "post_process", True):
+            self._check_output_for_next_stage(output, self.seq_length)
+        batch = None
+        if iterator is not None:
+            batch = iterator.latest
+        return output, partial(self._loss, step, loss_func, batch)
 
-    def _check_shape(self, output: torch.Tensor) -> None:
-        """A message of the wrong size hangs NCCL and aborts gloo."""
+    def _check_output_for_next_stage(self, output: torch.Tensor, seq_length: int) -> None:
+        """A message of another size than the next stage expects hangs NCCL and aborts gloo."""
         layout = self.world.layout
-        length = (self.seq_length or 0) // layout.context // (layout.tensor if self.config.sequence_parallel else 1)
+        length = seq_length // layout.context
+        if self.config.sequence_parallel:
+            length //= layout.tensor
         if output.shape[:2] != (length, layout.micro_batch_size):
             raise ConfigError(
                 f"a stage's output has the shape {tuple(output.shape)}, where seq_length implies "
                 f"({length}, {layout.micro_batch_size}, ...). For packed or varying rows, leave seq_length out."
             )
 
-    def _loss(self, step: _Step, loss_func: Callable[[Any], Any], batch: Any, output: Any) -> tuple[Any, ...]:
-        label = label_of(batch)
-        if step.keep:
+    def _loss(self, step: _Step, loss_func: LossFunction, batch: Microbatch, output: torch.Tensor) -> LossTuple:
+        """Megatron calls this for each microbatch on the last stage, as its loss function."""
+        if step.return_output_label:
             step.outputs.append(output.detach().clone())
-            step.labels.append(label)
-        if step.on_microbatch:
-            step.on_microbatch(output.detach(), label)
+            step.labels.append(labels_of(batch))
+        if step.on_microbatch is not None:
+            step.on_microbatch(output.detach(), labels_of(batch))
         if not step.return_loss:
             return output.new_zeros(()), {}
-        loss, *counted, metrics = loss_func(output)
-        tokens = counted[0] if counted else self._weight(batch, step.tokens_each)
-        total = loss if counted else loss * tokens
-        self._guess_from_first(step, tokens)
-        if not counted and output.requires_grad:  # a mean over no tokens is NaN, and so is 0 times its gradient
-            output.register_hook(lambda gradient: torch.where(tokens > 0, gradient, 0))
-        if self._reports:
-            (self._tally.add if counted else self._tally.add_mean)(_LOSS, loss, tokens)
-            for name, value in metrics.items():
-                is_tensor = isinstance(value, torch.Tensor)
-                if len(value) == 2 if isinstance(value, tuple | list) else is_tensor and value.shape == (2,):
-                    self._tally.add(name, *value)  # Megatron's [sum, count]
-                elif counted and is_tensor and value.numel() == 1:  # the summed loss itself, or else a mean
-                    value = value.detach().to(loss.device)
-                    self._tally.add_mean(name, torch.where(value == loss, value.double() / tokens, value), tokens)
-                else:
-                    self._tally.add_mean(name, value, tokens)
-        if self.config.calculate_per_token_loss:
-            return total.clone(), torch.as_tensor(tokens, device=self.world.device).int(), {}
-        divisor = step.tokens_each * self.world.layout.context  # Megatron multiplies by the latter
-        return (total / divisor).to(loss.dtype), {}
+        result = read_loss(self.world, loss_func(output), batch, step.normalizer.expected_tokens)
+        zero_gradient_if_empty(output, result)
+        if self._reports_loss:
+            record_loss(self._sums, result)
+        return step.normalizer.normalize(result)
 
-    def _weight(self, batch: Any, unknown: Any) -> torch.Tensor:
-        """Of a mean loss. In Megatron's scripts only tensor rank 0 has an iterator, and all must weigh alike."""
-        weight = torch.as_tensor(tokens_in(batch, unknown)).to(self.world.device, torch.float64, copy=True)
-        self.world.broadcast_batch(weight)
-        return weight
+    def _reduce_sums(self, normalizer: LossNormalizer, num_microbatches: int) -> dict[str, WeightedSum]:
+        """The loss and the metrics, summed over all ranks and brought to the host."""
+        if self.config.num_moe_experts:
+            moe.record_balancing_loss(self.world, self._sums, num_microbatches)
+        normalizer.share_expectation(self._sums)
+        totals = self._sums.reduce()
+        normalizer.receive_expectation(totals)
+        return totals
 
-    def _tally_balance(self, count: int) -> None:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # newer versions call the two functions deprecated
-            if entry := moe_utils.get_moe_layer_wise_logging_tracker().get(_BALANCE):
-                counts_layers = self.world.tensor_rank == 0 and self.world.context_rank == 0
-                self._tally.add(_BALANCE, entry["values"].sum(), (entry["values"] != 0).sum() * count * counts_layers)
-            moe_utils.clear_aux_losses_tracker()
+
+def _remembering(iterator: ChunkIterator) -> RememberingIterator | None:
+    if iterator is None:
+        return None
+    return RememberingIterator(iterator)
 
 
 class NonPipelineScheduler(Scheduler):
-    """Gradient accumulation. Gradients are reduced only after the last microbatch."""
+    """Gradient accumulation on a layout with one pipeline stage. Gradients are reduced after the last microbatch.
 
-    _pipelines = False
+    Args:
+        world: The result of `initialize`.
+        model: A model, or a list that holds one, as from `build_gpt`.
+        forward_step: `forward_step(data_iterator, model)` returns an output and a loss function, as in Megatron.
+            The default runs Megatron's GPT model.
+        seq_length: The length of every microbatch. Without it, lengths may vary.
+        data_process_func: Applied to each microbatch before the forward step, for instance `unpack_rows`.
+        pre_processing: Called once, at set-up, with the list of chunks.
+    """
+
+    _runs_pipelines = False
 
 
 class PipelineScheduler(Scheduler):
-    """1F1B, interleaved if the layout has virtual stages. With a single stage it accumulates."""
+    """The 1F1B pipeline schedule, interleaved if the layout has virtual stages. With a single stage it accumulates.
+
+    Args:
+        world: The result of `initialize`.
+        model: This stage's model, or a list with one chunk for each virtual stage, as from `build_gpt`.
+        forward_step: `forward_step(data_iterator, model)` returns an output and a loss function, as in Megatron.
+            The default runs Megatron's GPT model.
+        seq_length: The length of every microbatch, so that stages need not exchange shapes. Without it, lengths
+            may vary.
+        data_process_func: Applied to each microbatch before the forward step, for instance `unpack_rows`.
+        pre_processing: Called once, at set-up, with the list of chunks.
+    """
