@@ -6,77 +6,106 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, get_args
 
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader, default_collate
 
-from megatron_ext.adapters import hf_datasets
+from megatron_ext.adapters import hf_datasets, lightning_flags, lightning_resume
 from megatron_ext.adapters.epochs import Epochs
-from megatron_ext.adapters.lightning_samplers import Batches, EvaluationBatches, TrainingBatches
-from megatron_ext.adapters.samplers import MegatronSampler
+from megatron_ext.adapters.hf_datasets import FileType, Role
+from megatron_ext.adapters.lightning_resume import DataState, FitStart, SampleOrder
+from megatron_ext.adapters.lightning_samplers import BatchDataset, EvaluationSampler, TrainingSampler
+from megatron_ext.adapters.megatron_sampler import MegatronSampler
+from megatron_ext.adapters.padding import Collate, Collated, MapDataset
 from megatron_ext.batch import BatchSchedule
-from megatron_ext.errors import ConfigError, ResumeError, one_of, whole
+from megatron_ext.errors import ConfigError, one_of, whole
 from megatron_ext.files import StrPath
-from megatron_ext.loading.workers import unchanged
 
-# Lightning has two import names, whose classes do not mix.
-_OLD_NAME = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules
-try:
-    LightningDataModule = importlib.import_module(
-        "pytorch_lightning" if _OLD_NAME else "lightning.pytorch"
-    ).LightningDataModule
-except ImportError:  # making a DataModule is the error, not looking at the package's names
-    LightningDataModule = object
-
-_ROLES = ("train", "validation", "test")
-_FLAGS: dict[str, dict[str, Any]] = {
-    "dataset_name": {"help": "a Hugging Face dataset"},
-    "dataset_config_name": {},
-    "file_type": {"choices": hf_datasets.FILE_TYPES, "help": "default: from the file's name"},
-    **{f"{role}_file": {"nargs": "+"} for role in _ROLES},
-    **{f"{role}_split": {"help": "its name in the dataset"} for role in _ROLES},
-    **{f"{role}_batch_size": {"type": int, "help": "on each data-parallel rank"} for role in _ROLES},
-    "preparation_workers": {"type": int},
-    "num_workers": {"type": int, "help": "for each loader"},
-    "sampler": {"choices": ("sequential", "random")},
-}
-Files = StrPath | Sequence[StrPath] | None
+Files: TypeAlias = StrPath | Sequence[StrPath] | None
+SamplerName: TypeAlias = Literal["sequential", "random"]
+EvaluationLoader: TypeAlias = DataLoader[Collated] | list[DataLoader[Collated]]
+"""A loader, or for a missing split the empty list, which makes Lightning skip that loop."""
 
 
-class _Origin(NamedTuple):
-    """Where a fit began."""
+def _lightning_base_class() -> type:
+    """Lightning has two import names, whose classes do not mix. Take the old one only if the script has."""
+    name = "lightning.pytorch"
+    if "pytorch_lightning" in sys.modules and name not in sys.modules:
+        name = "pytorch_lightning"
+    try:
+        base: type = importlib.import_module(name).LightningDataModule
+    except ImportError:  # making a DataModule is the error, not looking at the package's names
+        return object
+    return base
 
-    consumed_samples: int
-    batches: int
-    global_batch_size: int  # a callback may change the accumulation later
+
+LightningDataModule = _lightning_base_class()
+
+
+class _DataParallel(NamedTuple):
+    rank: int
+    size: int
 
 
 @dataclass
 class _ExactMean:
-    """Lightning averages the ranks' sample counts as integers, which inflates a logged mean if their shares differ."""
+    """Stands in for a strategy's `reduce`.
 
-    reduce: Callable[..., Any]
+    Lightning averages the ranks' sample counts as integers, which inflates a logged mean if their shares differ.
+    """
 
-    def __call__(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        counts = reduce_op in ("mean", "avg") and getattr(tensor, "dtype", None) == torch.int64
-        return self.reduce(tensor.float() if counts else tensor, group=group, reduce_op=reduce_op)
+    reduce: Callable[..., object]
+
+    def __call__(
+        self, tensor: object, group: dist.ProcessGroup | None = None, reduce_op: dist.ReduceOp | str | None = "mean"
+    ) -> object:
+        if reduce_op in ("mean", "avg") and isinstance(tensor, torch.Tensor) and tensor.dtype == torch.int64:
+            tensor = tensor.float()
+        return self.reduce(tensor, group=group, reduce_op=reduce_op)
 
 
 @dataclass(eq=False, repr=False)
 class DataModule(LightningDataModule):  # type: ignore[misc,valid-type]
-    """From ready datasets, a dataset's name, or files. Any split may be missing. docs/lightning.md has the options."""
+    """A `LightningDataModule` that resumes at the exact sample, and evaluates each sample once.
 
-    train: Any = None
-    validation: Any = None
-    test: Any = None
+    Its data comes from one of three kinds of source: ready datasets, a dataset's name, or files. Any split may be
+    missing.
+
+    Attributes:
+        train: A map-style dataset to train on.
+        validation: One to validate on.
+        test: One to test and predict on.
+        dataset_name: A Hugging Face dataset.
+        dataset_config_name: One of that dataset's configurations.
+        train_file: A file to train on, or several.
+        validation_file: A file to validate on, or several.
+        test_file: A file to test and predict on, or several.
+        file_type: The type of the files. By default, their ending tells.
+        train_split: The named dataset's split to train on, or a slice of one such as "train[:1%]".
+        validation_split: Its split to validate on.
+        test_split: Its split to test and predict on.
+        train_batch_size: The samples in a training batch, on each data-parallel rank.
+        validation_batch_size: The most samples in a validation batch, on each data-parallel rank.
+        test_batch_size: The most samples in a test or prediction batch, on each data-parallel rank.
+        preparation_workers: The processes that download and prepare a dataset.
+        num_workers: The worker processes of each loader.
+        sampler: The order of the training samples. "random" shuffles anew for each epoch.
+        seed: The seed of that order. Lightning's `seed_everything` has no part in it.
+        collate_fn: Makes a batch from a list of samples. By default it is the dataset's own, or else torch's.
+    """
+
+    train: MapDataset | None = None
+    validation: MapDataset | None = None
+    test: MapDataset | None = None
     _: KW_ONLY
     dataset_name: str | None = None
     dataset_config_name: str | None = None
     train_file: Files = None
     validation_file: Files = None
     test_file: Files = None
-    file_type: str | None = None
+    file_type: FileType | None = None
     train_split: str = "train"
     validation_split: str = "validation"
     test_split: str = "test"
@@ -85,164 +114,248 @@ class DataModule(LightningDataModule):  # type: ignore[misc,valid-type]
     test_batch_size: int = 8
     preparation_workers: int | None = None
     num_workers: int = 0
-    sampler: str = "random"
+    sampler: SamplerName = "random"
     seed: int = 1234
-    collate_fn: Callable[[list[Any]], Any] | None = None
+    collate_fn: Collate | None = None
 
     def __post_init__(self) -> None:
         if LightningDataModule is object:
             raise ConfigError("DataModule needs the lightning extra: pip install lightning datasets")
         super().__init__()
-        one_of("sampler", self.sampler, ("sequential", "random"))
-        for role in _ROLES:
-            whole(f"{role}_batch_size", getattr(self, f"{role}_batch_size"))
-        self.datasets = {role: data for role in _ROLES if (data := getattr(self, role)) is not None}
-        if paths := [role for role, data in self.datasets.items() if isinstance(data, str | os.PathLike)]:
-            raise ConfigError(f"{paths[0]} takes a dataset. Give a path as {paths[0]}_file, or a name as dataset_name.")
-        given = {role: files for role in _ROLES if (files := getattr(self, f"{role}_file"))}
-        lists: dict[str, Any] = {
-            k: [each] if isinstance(each, str | os.PathLike) else each for k, each in given.items()
-        }
-        self._files = {role: [os.fspath(path) for path in paths] for role, paths in lists.items()}
-        if sum(map(bool, (self.datasets, self.dataset_name, self._files))) != 1:
-            raise ConfigError("a DataModule needs exactly one kind of source: datasets, a dataset_name, or files.")
-        renamed = any(getattr(self, f"{role}_split") != role for role in _ROLES)
-        if ((renamed or self.dataset_config_name) and not self.dataset_name) or (self.file_type and not self._files):
-            raise ConfigError("split names and dataset_config_name go with dataset_name, and file_type with files.")
-        self._restored: dict[str, Any] | None = None
-        self._origin: _Origin | None = None
+        one_of("sampler", self.sampler, get_args(SamplerName))
+        whole("train_batch_size", self.train_batch_size)
+        whole("validation_batch_size", self.validation_batch_size)
+        whole("test_batch_size", self.test_batch_size)
+        self.datasets = self._given_datasets()
+        self._files = self._given_files()
+        self._check_source()
+        self._saved: DataState | None = None  # from a checkpoint, or from the end of the last fit
+        self._fit_start: FitStart | None = None  # set while a fit runs
 
     @classmethod
     def add_arguments(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        group = parser.add_argument_group("data")
-        for name, options in _FLAGS.items():
-            group.add_argument(f"--{name.replace('_', '-')}", default=getattr(cls, name), **options)
+        """Add a flag for each option but the ready datasets, `seed` and `collate_fn`.
+
+        Args:
+            parser: The script's parser.
+
+        Returns:
+            That parser.
+        """
+        lightning_flags.add_flags(parser, cls)
         return parser
 
     @classmethod
     def from_arguments(cls, args: argparse.Namespace, **options: Any) -> Self:
-        """A `--seed` of the script's own is taken too."""
-        seed = {} if getattr(args, "seed", None) is None else {"seed": args.seed}
-        return cls(**{name: getattr(args, name) for name in _FLAGS} | seed | options)
+        """Make a module from the flags of `add_arguments`.
 
-    def _load(self) -> dict[str, Any]:
+        Args:
+            args: The parsed flags. A `--seed` of the script's own is taken too.
+            **options: Further fields, such as `collate_fn`. They win over flags.
+        """
+        return cls(**(lightning_flags.read_flags(args) | options))
+
+    # Where the data comes from.
+
+    def _given_datasets(self) -> dict[Role, MapDataset]:
+        given: dict[Role, MapDataset | None] = {"train": self.train, "validation": self.validation, "test": self.test}
+        datasets = {}
+        for role, dataset in given.items():
+            if isinstance(dataset, str | os.PathLike):
+                raise ConfigError(f"{role} takes a dataset. Give a path as {role}_file, or a name as dataset_name.")
+            if dataset is not None:
+                datasets[role] = dataset
+        return datasets
+
+    def _given_files(self) -> dict[Role, list[str]]:
+        given: dict[Role, Files] = {
+            "train": self.train_file,
+            "validation": self.validation_file,
+            "test": self.test_file,
+        }
+        files = {}
+        for role, paths in given.items():
+            if not paths:
+                continue
+            if isinstance(paths, str | os.PathLike):
+                paths = [paths]
+            files[role] = [os.fspath(path) for path in paths]
+        return files
+
+    def _split_names(self) -> dict[Role, str]:
+        return {"train": self.train_split, "validation": self.validation_split, "test": self.test_split}
+
+    def _check_source(self) -> None:
+        kinds_given = [bool(self.datasets), bool(self.dataset_name), bool(self._files)]
+        if kinds_given.count(True) != 1:
+            raise ConfigError("a DataModule needs exactly one kind of source: datasets, a dataset_name, or files.")
+        has_renamed_split = any(split != role for role, split in self._split_names().items())
+        needs_name = has_renamed_split or bool(self.dataset_config_name)
+        if (needs_name and not self.dataset_name) or (self.file_type and not self._files):
+            raise ConfigError("split names and dataset_config_name go with dataset_name, and file_type with files.")
+
+    def _load(self) -> dict[Role, MapDataset]:
+        workers = self.preparation_workers
         if self.dataset_name:
-            splits = {role: getattr(self, f"{role}_split") for role in _ROLES}
-            return hf_datasets.from_name(self.dataset_name, self.dataset_config_name, splits, self.preparation_workers)
-        return hf_datasets.from_files(self._files, self.file_type, self.preparation_workers)
+            return hf_datasets.from_name(self.dataset_name, self.dataset_config_name, self._split_names(), workers)
+        return hf_datasets.from_files(self._files, self.file_type, workers)
 
     def prepare_data(self) -> None:
-        """Lightning calls this on one rank of each node, which fills the cache for the others."""
+        """Fill the dataset cache. Lightning calls this on one rank of each node, before the others read."""
         if not self.datasets:
             self._load()
 
     def setup(self, stage: str | None = None) -> None:
-        self.datasets = self.datasets or self._load()
+        """Open the datasets. Lightning calls this on every rank.
+
+        Args:
+            stage: The loop that begins. All splits are opened, whichever it is.
+        """
+        if not self.datasets:
+            self.datasets = self._load()
         if self.trainer and self.trainer.world_size > 1 and not isinstance(self.trainer.strategy.reduce, _ExactMean):
             self.trainer.strategy.reduce = _ExactMean(self.trainer.strategy.reduce)
 
-    def teardown(self, stage: str | None = None) -> None:
-        if stage == "fit" and self._origin:
-            self._restored, self._origin = self.state_dict(), None
+    # The sizes of a batch.
 
-    def _place(self) -> tuple[int, int]:
-        """The data-parallel rank and size: Megatron's if its groups are up, else the strategy's."""
+    def _data_parallel(self) -> _DataParallel:
+        """Megatron's data-parallel rank and size if its groups are up, else the strategy's."""
         megatron = sys.modules.get("megatron.core.parallel_state")
-        if megatron and megatron.is_initialized():
-            return megatron.get_data_parallel_rank(), megatron.get_data_parallel_world_size()
-        place = getattr(self.trainer.strategy, "distributed_sampler_kwargs", None) if self.trainer else None
-        return (place["rank"], place["num_replicas"]) if place else (0, 1)
+        if megatron is not None and megatron.is_initialized():
+            return _DataParallel(megatron.get_data_parallel_rank(), megatron.get_data_parallel_world_size())
+        if self.trainer:
+            sampler_kwargs = getattr(self.trainer.strategy, "distributed_sampler_kwargs", None)
+            if sampler_kwargs:
+                return _DataParallel(sampler_kwargs["rank"], sampler_kwargs["num_replicas"])
+        return _DataParallel(0, 1)
 
     @property
-    def _round(self) -> int:
-        """Samples in one batch on all ranks."""
-        return self.train_batch_size * self._place()[1]
+    def _round_size(self) -> int:
+        """The samples in one training batch on all ranks together."""
+        return self.train_batch_size * self._data_parallel().size
 
     @property
     def _global_batch_size(self) -> int:
-        if self._origin:
-            return self._origin.global_batch_size
-        return self._round * int(self.trainer.accumulate_grad_batches if self.trainer else 1)
+        if self._fit_start is not None:
+            return self._fit_start.global_batch_size
+        if self.trainer:
+            return self._round_size * int(self.trainer.accumulate_grad_batches)
+        return self._round_size
+
+    # Saving and resuming.
 
     @property
     def consumed_samples(self) -> int:
-        """Counted from the trainer's progress, never from a sampler, which reads ahead."""
-        if self._origin is None:
-            return int(self._restored["consumed_samples"]) if self._restored else 0
-        batches = self.trainer.fit_loop.epoch_loop.batch_progress.total.processed - self._origin.batches
-        return int(self._origin.consumed_samples + batches * self._round)
+        """The training samples that all ranks have consumed, over all epochs and resumes."""
+        if self._fit_start is not None:
+            batches = lightning_resume.batches_processed(self.trainer) - self._fit_start.batches
+            return int(self._fit_start.consumed_samples + batches * self._round_size)
+        if self._saved:
+            return int(self._saved["consumed_samples"])
+        return 0
 
-    def _order(self) -> dict[str, Any]:
-        return {"samples": len(self.datasets.get("train", ())), "sampler": self.sampler, "seed": self.seed}
+    def _sample_order(self) -> SampleOrder:
+        return SampleOrder(samples=len(self.datasets.get("train", ())), sampler=self.sampler, seed=self.seed)
 
-    def state_dict(self) -> dict[str, Any]:
-        sizes = {"round": self._round, "global_batch_size": self._global_batch_size}
-        return {"version": 1, "consumed_samples": self.consumed_samples, "order": self._order(), **sizes}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._restored, self._origin = state_dict, None
-
-    def _begin(self) -> None:
-        trainer, saved = self.trainer, self._restored
-        progress = trainer.fit_loop.epoch_loop.batch_progress
-        if saved and (trainer.global_step or progress.total.processed):  # else it is left from another trainer
-            if saved["version"] != 1 or saved["order"] != self._order():
-                raise ResumeError(f"the checkpoint's training data was {saved['order']}, and is now {self._order()}.")
-            if saved["global_batch_size"] != self._global_batch_size:
-                raise ResumeError(
-                    f"the checkpoint's global batch size was {saved['global_batch_size']}, and is now "
-                    f"{self._global_batch_size}. Restore it with train_batch_size or accumulate_grad_batches."
-                )
-            consumed = saved["consumed_samples"] - saved["consumed_samples"] % self._round
-            if saved["round"] != self._round:  # Lightning counts its place in the epoch in batches of the old size
-                done = progress.current.processed * saved["round"] // self._round
-                behind = progress.current.processed - progress.current.completed
-                progress.current.ready = progress.current.started = progress.current.processed = done
-                progress.current.completed = done - behind
-        else:
-            consumed = getattr(trainer.lightning_module, "consumed_samples", None) if trainer.global_step else 0
-            consumed = trainer.global_step * self._global_batch_size if consumed is None else int(consumed)
-        self._origin = _Origin(consumed, progress.total.processed, self._global_batch_size)
-
-    def _loader(self, dataset: Any, sampler: Any, mark_padding: bool = False) -> DataLoader[Any]:
-        collate = self.collate_fn or getattr(dataset, "collate_fn", None) or default_collate
-        on_gpu = bool(self.trainer) and self.trainer.strategy.root_device.type == "cuda"
-        batches = Batches(dataset, collate, mark_padding)
-        return DataLoader(
-            batches, None, sampler=sampler, collate_fn=unchanged, num_workers=self.num_workers, pin_memory=on_gpu
+    def state_dict(self) -> DataState:
+        """What Lightning puts into its checkpoint for this module."""
+        return DataState(
+            version=lightning_resume.STATE_VERSION,
+            consumed_samples=self.consumed_samples,
+            order=self._sample_order(),
+            round=self._round_size,
+            global_batch_size=self._global_batch_size,
         )
 
-    def _consumed_now(self) -> int:
-        if self._origin is None and self.trainer:
-            self._begin()
+    def load_state_dict(self, state_dict: DataState) -> None:
+        """Keep a checkpoint's state for the next fit. Lightning restores its own counters only later.
+
+        Args:
+            state_dict: A result of `state_dict`.
+        """
+        self._saved = state_dict
+        self._fit_start = None
+
+    def teardown(self, stage: str | None = None) -> None:
+        """After a fit, keep its count, so that a further fit of the same trainer goes on from there.
+
+        Args:
+            stage: The loop that has ended.
+        """
+        if stage == "fit" and self._fit_start is not None:
+            self._saved = self.state_dict()
+            self._fit_start = None
+
+    def _start_fit_once(self) -> None:
+        if self._fit_start is None and self.trainer:
+            self._fit_start = lightning_resume.start_fit(
+                self.trainer, self._saved, self._sample_order(), self._round_size, self._global_batch_size
+            )
+
+    def _consumed_before_pass(self) -> int:
+        self._start_fit_once()  # a further fit may reuse the loader
         return self.consumed_samples
 
-    def train_dataloader(self) -> DataLoader[Any]:
+    # The loaders.
+
+    def train_dataloader(self) -> DataLoader[Collated]:
+        """The training loader. An epoch has whole global batches only."""
         if "train" not in self.datasets:
             raise ConfigError("the DataModule has no training split.")
-        self._consumed_now()  # Lightning would hide a refusal that came from inside the sampler
-        if (samples := len(self.datasets["train"])) < self._global_batch_size:
+        self._start_fit_once()  # here, as Lightning would hide a refusal that came from inside the sampler
+        dataset = self.datasets["train"]
+        if len(dataset) < self._global_batch_size:
             raise ConfigError(
-                f"the training split has {samples} samples, and a global batch {self._global_batch_size}."
+                f"the training split has {len(dataset)} samples, and a global batch {self._global_batch_size}."
             )
-        epochs = Epochs(samples, BatchSchedule.constant(self._global_batch_size), "drop")
-        seed = self.seed if self.sampler == "random" else None
+        epochs = Epochs(len(dataset), BatchSchedule.constant(self._global_batch_size), "drop")
+        rank, ranks = self._data_parallel()
+        seed = None
+        if self.sampler == "random":
+            seed = self.seed
         sampler = MegatronSampler(
-            epochs, self.train_batch_size, *self._place(), repeat=True, seed=seed, whole_share=False, record=False
+            epochs, self.train_batch_size, rank, ranks, repeat=True, seed=seed, whole_share=False, record=False
         )
-        return self._loader(self.datasets["train"], TrainingBatches(sampler, self._consumed_now))
+        return self._loader(dataset, TrainingSampler(sampler, self._consumed_before_pass), mark_padding=False)
 
-    def _evaluation(self, role: str) -> Any:
-        if not len(dataset := self.datasets.get(role, ())):
+    def val_dataloader(self) -> EvaluationLoader:
+        """A loader that serves each sample of the validation split once."""
+        return self._evaluation_loader("validation", self.validation_batch_size)
+
+    def test_dataloader(self) -> EvaluationLoader:
+        """A loader that serves each sample of the test split once."""
+        return self._evaluation_loader("test", self.test_batch_size)
+
+    def predict_dataloader(self) -> EvaluationLoader:
+        """The same as the test loader."""
+        return self._evaluation_loader("test", self.test_batch_size)
+
+    def _evaluation_loader(self, role: Role, batch_size: int) -> EvaluationLoader:
+        dataset = self.datasets.get(role)
+        if dataset is None or len(dataset) == 0:
             return []
-        sampler = EvaluationBatches(len(dataset), getattr(self, f"{role}_batch_size"), *self._place())
-        return self._loader(dataset, sampler, sampler.may_pad)
+        rank, ranks = self._data_parallel()
+        sampler = EvaluationSampler(len(dataset), batch_size, rank, ranks)
+        return self._loader(dataset, sampler, mark_padding=sampler.may_pad)
 
-    def val_dataloader(self) -> Any:
-        return self._evaluation("validation")
+    def _loader(
+        self, dataset: MapDataset, sampler: TrainingSampler | EvaluationSampler, *, mark_padding: bool
+    ) -> DataLoader[Collated]:
+        collate = self.collate_fn
+        if collate is None:
+            collate = getattr(dataset, "collate_fn", None)
+        if collate is None:
+            collate = default_collate
+        on_gpu = bool(self.trainer) and self.trainer.strategy.root_device.type == "cuda"
+        return DataLoader(
+            BatchDataset(dataset, collate, mark_padding),
+            batch_size=None,
+            sampler=sampler,
+            collate_fn=_already_collated,
+            num_workers=self.num_workers,
+            pin_memory=on_gpu,
+        )
 
-    def test_dataloader(self) -> Any:
-        return self._evaluation("test")
 
-    def predict_dataloader(self) -> Any:
-        return self._evaluation("test")
+def _already_collated(batch: Collated) -> Collated:
+    return batch

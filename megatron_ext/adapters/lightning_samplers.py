@@ -1,60 +1,79 @@
-"""Batches for Lightning, behind the one kind of sampler that it leaves alone."""
+"""Batches for Lightning, behind the one kind of sampler that it leaves alone.
+
+On several ranks Lightning wraps or replaces any sampler but a `DistributedSampler`, and rebuilds batch samplers. So
+these two claim that class, without using its code, and yield whole batches of indices, which `BatchDataset` reads.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset, DistributedSampler
 
-from megatron_ext.adapters.padding import PADDING, MarkPadding, PaddedDataset
-from megatron_ext.adapters.samplers import MegatronSampler
+from megatron_ext.adapters.megatron_sampler import MegatronSampler
+from megatron_ext.adapters.padding import PADDING, Collate, Collated, MapDataset, MarkPadding, PaddedDataset
 
 
 @dataclass
-class Batches(Dataset[Any]):
-    """Its index is a list of indices, and its item a collated batch."""
+class BatchDataset(Dataset[Collated]):
+    """A dataset whose index is a list of indices, and whose item is a collated batch."""
 
-    dataset: Any
-    collate: Callable[[list[Any]], Any]
+    dataset: MapDataset
+    collate: Collate
     mark_padding: bool = False
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, indices: list[int]) -> Any:
+    def __getitem__(self, indices: list[int]) -> Collated:
         read = PaddedDataset(self.dataset).__getitems__(indices)
-        return MarkPadding(self.collate)(read) if self.mark_padding else self.collate(read[0])
+        if self.mark_padding:
+            return MarkPadding(self.collate)(read)
+        return self.collate(read.samples)
 
 
-class TrainingBatches(DistributedSampler[Any]):
-    """Each pass starts at the trainer's own count. Lightning ends a resumed epoch by `len`, so that is a whole one."""
+class TrainingSampler(DistributedSampler[list[int]]):
+    """Each pass starts at the trainer's own count of consumed samples.
 
-    def __init__(self, sampler: MegatronSampler, consumed: Callable[[], int]) -> None:
+    Lightning ends a resumed epoch by itself, when its batches reach `len`. So `len` is that of a whole epoch, and each
+    pass offers that many batches.
+    """
+
+    def __init__(self, sampler: MegatronSampler, consumed_samples: Callable[[], int]) -> None:
         sampler.seek(0)
-        self.sampler, self.consumed, self.length = sampler, consumed, len(sampler)
+        self.sampler = sampler
+        self.consumed_samples = consumed_samples
+        self.length = len(sampler)
 
     def __len__(self) -> int:
         return self.length
 
     def __iter__(self) -> Iterator[list[int]]:
-        sampler, consumed = self.sampler, self.consumed()
-        begun = consumed % sampler.epochs.batch.final_size  # Lightning may stop in the middle of an accumulation
-        sampler.seek(consumed - begun)
-        done = begun // (sampler.micro_batch_size * sampler.ranks)
-        return itertools.islice(itertools.chain.from_iterable(itertools.repeat(sampler)), done, done + self.length)
+        # Lightning may stop in the middle of an accumulation, and our sampler seeks only to a global batch's start.
+        consumed = self.consumed_samples()
+        within_global_batch = consumed % self.sampler.epochs.batch.final_size
+        self.sampler.seek(consumed - within_global_batch)
+        done = within_global_batch // self.sampler.round_size
+        epoch_after_epoch = itertools.chain.from_iterable(itertools.repeat(self.sampler))
+        return itertools.islice(epoch_after_epoch, done, done + self.length)
 
 
-class EvaluationBatches(DistributedSampler[Any]):
+class EvaluationSampler(DistributedSampler[list[int]]):
     """Every sample once, in equally many batches on all ranks. Only a batch that would be empty holds padding."""
 
     def __init__(self, size: int, batch_size: int, rank: int, ranks: int) -> None:
-        self.share, self.length = np.arange(rank, size, ranks), -(-size // (ranks * batch_size))
-        self.may_pad = size // ranks < self.length
+        round_size = ranks * batch_size
+        self.share = np.arange(rank, size, ranks)
+        self.length = (size + round_size - 1) // round_size
+        self.may_pad = size // ranks < self.length  # the smallest share has fewer samples than there are batches
 
     def __len__(self) -> int:
         return self.length
 
     def __iter__(self) -> Iterator[list[int]]:
-        return (batch.tolist() or [PADDING] for batch in np.array_split(self.share, self.length))
+        for indices in np.array_split(self.share, self.length):
+            if len(indices):
+                yield indices.tolist()
+            else:
+                yield [PADDING]
