@@ -1,12 +1,13 @@
 """The Trainer beside a bare loop, and our attention beside Megatron's local one: python benchmarks/step.py [--cuda]"""
 
+import itertools
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,24 +18,39 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 
 import megatron_ext as mx
+from megatron_ext.loading.batches import Batch
 from megatron_ext.mcore.model.layers import Attention
+from megatron_ext.mcore.schedule.loss_result import LossFunction, LossTuple
 
-LENGTH, MICRO, MICROBATCHES, STEPS = 128, 2, 4, 100
+LENGTH = 128
+MICRO = 2
+MICROBATCHES = 4
+STEPS = 100
+WARM_UP_STEPS = 4
 MODEL = {"vocab_size": 512, "max_position_embeddings": LENGTH, "num_layers": 2, "hidden_size": 128}
 MODEL |= {"num_attention_heads": 4, "hidden_dropout": 0.0, "attention_dropout": 0.0, "backend": "local"}
 
 
+class Cost(NamedTuple):
+    """Of one forward and backward pass."""
+
+    seconds: float
+    peak_bytes: int
+
+
 def seconds(work: Callable[[], object], device: torch.device) -> float:
+    """How long `work` takes, until the device has finished it."""
     started = time.perf_counter()
     work()
     torch.cuda.synchronize(device)
     return time.perf_counter() - started
 
 
-def bare_forward(batches: Iterator[Any], model: Any) -> tuple[Any, Any]:
+def bare_forward(batches: Iterator[Batch], model: torch.nn.Module) -> tuple[torch.Tensor, LossFunction]:
+    """The least that a forward step in Megatron's contract must do."""
     batch = next(batches)
 
-    def loss_func(losses: torch.Tensor) -> tuple[Any, ...]:
+    def loss_func(losses: torch.Tensor) -> LossTuple:
         return (losses.float() * batch["loss_mask"]).sum(), batch["loss_mask"].sum().int(), {}
 
     return model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"]), loss_func
@@ -50,7 +66,7 @@ def trainer_overhead(world: mx.World, folder: str) -> None:
     loader = torch.utils.data.DataLoader(data, MICRO)
     ready = [
         {key: value.to(world.device) for key, value in batch.items()}
-        for batch, _ in zip(loader, range(MICROBATCHES), strict=False)
+        for batch in itertools.islice(loader, MICROBATCHES)
     ]
     model = mx.build_gpt(world, **MODEL)
     optimizer = mx.build_optimizer(model, lr=1e-4)
@@ -64,14 +80,23 @@ def trainer_overhead(world: mx.World, folder: str) -> None:
         optimizer.step()
 
     steps = mx.Trainer(world, plan, model, optimizer, directory=f"{folder}/run", log_interval=0).run()
-    pairs = [(seconds(partial(next, steps), world.device), seconds(bare, world.device)) for _ in range(STEPS + 4)][4:]
+    trainer_times = []
+    bare_times = []
+    for step in range(WARM_UP_STEPS + STEPS):
+        trainer_time = seconds(partial(next, steps), world.device)
+        bare_time = seconds(bare, world.device)
+        if step >= WARM_UP_STEPS:
+            trainer_times.append(trainer_time)
+            bare_times.append(bare_time)
     steps.close()
-    ours, theirs = (statistics.median(each) * 1e3 for each in zip(*pairs, strict=True))
-    ratio = statistics.median(a / b for a, b in pairs)
+    ours = statistics.median(trainer_times) * 1e3
+    theirs = statistics.median(bare_times) * 1e3
+    ratio = statistics.median(a / b for a, b in zip(trainer_times, bare_times, strict=True))
     print(f"Step: Trainer {ours:.1f} ms, bare loop {theirs:.1f} ms; the median of {STEPS} paired ratios is {ratio:.3f}")
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
+    """The most bytes that the tensors made by `work` take at one time."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -83,26 +108,29 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     return int(np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max())
 
 
+def attention_cost(layer: torch.nn.Module, inputs: list[torch.Tensor], device: torch.device) -> Cost:
+    def work() -> None:
+        layer(*inputs, None).sum().backward()
+
+    peak = peak_bytes(work, device)
+    return Cost(statistics.median(seconds(work, device) for _ in range(7)), peak)
+
+
 def attention(world: mx.World) -> None:
+    """Eight heads in two groups, at a length of 2048, without dropout and with it."""
     for dropout in (0.0, 0.1):
         config = TransformerConfig(
             num_layers=1, hidden_size=512, num_attention_heads=8, num_query_groups=2, attention_dropout=dropout
         )
         inputs = [torch.randn(2048, 1, heads, 64, device=world.device, requires_grad=True) for heads in (8, 2, 2)]
-        results = []
-        for layer in (DotProductAttention(config, 1, AttnMaskType.causal, "self"), Attention(config)):
-
-            def work(layer: Any = layer, inputs: Any = inputs) -> None:
-                layer(*inputs, None).sum().backward()
-
-            peak = peak_bytes(work, world.device)
-            results.append((statistics.median(seconds(work, world.device) for _ in range(7)), peak))
-        (slow, large), (fast, small) = results
+        theirs = attention_cost(DotProductAttention(config, 1, AttnMaskType.causal, "self"), inputs, world.device)
+        ours = attention_cost(Attention(config), inputs, world.device)
         print(
             f"Attention at 2048, forward and backward, dropout {dropout}: "
-            f"Megatron {slow * 1e3:.0f} ms and {large / 1e6:.0f} MB, "
-            f"ours {fast * 1e3:.0f} ms and {small / 1e6:.0f} MB: "
-            f"{slow / fast:.1f} times as fast, {small / large:.2f} of the memory"
+            f"Megatron {theirs.seconds * 1e3:.0f} ms and {theirs.peak_bytes / 1e6:.0f} MB, "
+            f"ours {ours.seconds * 1e3:.0f} ms and {ours.peak_bytes / 1e6:.0f} MB: "
+            f"{theirs.seconds / ours.seconds:.1f} times as fast, "
+            f"{ours.peak_bytes / theirs.peak_bytes:.2f} of the memory"
         )
 
 

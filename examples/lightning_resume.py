@@ -20,7 +20,8 @@ class Regression(lightning.LightningModule):
         self.line = torch.nn.Linear(1, 1)
 
     def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        return (self.line(batch["x"].float()[:, None])[:, 0] - batch["y"]).square().mean()
+        predictions = self.line(batch["x"].float().unsqueeze(1)).squeeze(1)
+        return (predictions - batch["y"]).square().mean()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), lr=0.1)
@@ -28,12 +29,17 @@ class Regression(lightning.LightningModule):
 
 if __name__ == "__main__":
     parser = mx.DataModule.add_arguments(argparse.ArgumentParser())
-    parser.add_argument("--steps", type=int, default=5)
-    args, last = parser.parse_args(), Path("runs/lightning/last.ckpt")
+    parser.add_argument("--steps", type=int, default=5, help="the step at which training ends")
+    args = parser.parse_args()
     data = mx.DataModule.from_arguments(args)
+
+    last = Path("runs/lightning/last.ckpt")
     saving = lightning.pytorch.callbacks.ModelCheckpoint(
         last.parent, "last", every_n_train_steps=1, enable_version_counter=False
     )
     trainer = lightning.Trainer(max_steps=args.steps, callbacks=[saving], logger=False, enable_progress_bar=False)
-    trainer.fit(Regression(), datamodule=data, ckpt_path=last if last.exists() else None)
+    resume_from = None
+    if last.exists():
+        resume_from = last
+    trainer.fit(Regression(), datamodule=data, ckpt_path=resume_from)
     print(f"{data.consumed_samples} samples consumed")

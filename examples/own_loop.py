@@ -19,12 +19,12 @@ model = mx.build_gpt(
     world, vocab_size=257, max_position_embeddings=16, num_layers=2, hidden_size=32, num_attention_heads=2
 )
 optimizer = mx.build_optimizer(model, lr=1e-2)
-mx.register_microbatch_calculator(batch, 1, world.data_size, consumed_samples=consumed)
+mx.register_microbatch_calculator(batch, world.layout.micro_batch_size, world.data_size, consumed_samples=consumed)
 loaders = mx.build_loaders(world, plan, consumed_samples=consumed, eval_iters=1)
 scheduler = mx.PipelineScheduler(world, model, seq_length=plan.seq_length)
 
 while loaders.do_train and consumed < plan.samples:
-    update_num_microbatches(consumed)
+    update_num_microbatches(consumed)  # the ramp sets this step's batch size
     optimizer.zero_grad()
     output = scheduler.forward_backward_step(loaders.train)
     optimizer.step()
@@ -32,9 +32,10 @@ while loaders.do_train and consumed < plan.samples:
     if world.rank == 0:
         print(f"{consumed} samples: loss {output.loss:.3f}")
 
+for chunk in model:
+    chunk.eval()
 for name, data in loaders.valid.items():
-    model[0].eval()
-    (count,) = data.num_microbatches
+    (count,) = data.num_microbatches  # one entry, as eval_iters is 1
     output = scheduler.forward_backward_step(iter(data), forward_only=True, num_microbatches=count)
     if world.rank == 0:
         print(f"{name}: loss {output.loss:.3f}")

@@ -22,11 +22,13 @@ loader = mx.add_megatron_sampler(
     world_size=dist.get_world_size(),
 )
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
-optimizer, policy = torch.optim.SGD(model.parameters(), lr=0.1), mx.StepPolicy(clip_norm=1.0, spike_factor=10)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+policy = mx.StepPolicy(clip_norm=1.0, spike_factor=10)
 
 
 def loss_fn(model: torch.nn.Module, microbatch: list[torch.Tensor]) -> torch.Tensor:
-    return torch.nn.functional.mse_loss(model(microbatch[0]), microbatch[1])
+    features, targets = microbatch
+    return torch.nn.functional.mse_loss(model(features), targets)
 
 
 for batch in loader:

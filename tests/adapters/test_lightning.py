@@ -170,3 +170,20 @@ def test_a_logged_mean_is_exact_with_unequal_shares():
         return trainer.validate(Mean(), datamodule=data, verbose=False)[0]["mean"]
 
     assert run_on_ranks(validate, 2) == [pytest.approx(120)] * 2
+
+
+def test_the_stored_state_keeps_its_keys(unbroken):
+    folder, _, _ = unbroken
+    assert torch.load(folder / "step=3.ckpt")["DataModule"] == {
+        "version": 1,
+        "consumed_samples": 12,
+        "order": {"samples": 22, "sampler": "random", "seed": 1234},
+        "round": 4,
+        "global_batch_size": 4,
+    }
+
+
+def test_every_flag_has_help():
+    parser = mx.DataModule.add_arguments(argparse.ArgumentParser(add_help=False))
+    assert len(parser._actions) == 15
+    assert [action.dest for action in parser._actions if not action.help] == []

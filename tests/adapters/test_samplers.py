@@ -134,3 +134,8 @@ def test_a_subclass_of_the_loader_is_kept_and_the_original_is_untouched():
     old = Doubling(range(4))
     assert [each.tolist() for each in mx.add_megatron_sampler(old, 2, 2)] == [[0, 2], [4, 6]]
     assert [each.tolist() for each in old] == [[0], [2], [4], [6]]
+
+
+def test_a_padded_loader_can_be_given_another_sampler():
+    padded = loader(3, 2, 4, pad_samples_to_global_batch_size=True)
+    assert [each.tolist() for each in mx.add_megatron_sampler(padded, 1, 1)] == [[0], [1], [2]]

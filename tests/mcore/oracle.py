@@ -6,6 +6,8 @@ import megatron_ext as mx
 
 MODEL = {"vocab_size": 100, "max_position_embeddings": 16, "num_layers": 4, "hidden_size": 32}
 MODEL |= {"num_attention_heads": 4, "hidden_dropout": 0.0, "attention_dropout": 0.0, "init_method_std": 0.1}
+LLAMA = {"position_embedding_type": "rope", "normalization": "RMSNorm", "swiglu": True, "num_query_groups": 2}
+LLAMA |= {"untie_embeddings_and_output_weights": True, "add_bias_linear": False}
 
 
 def rows(lengths=(16,) * 8, device="cpu"):

@@ -47,3 +47,18 @@ def test_impossible_policies_are_named(options):
 def test_a_range_with_a_stride_lists_only_its_members():
     policy = mx.StepPolicy(skip_steps=[range(2, 7, 2), range(8, 10)])
     assert [step for step in range(1, 12) if policy.decide(1.0).skipped] == [2, 4, 6, 8, 9]
+
+
+def test_the_state_is_a_plain_dict_with_the_stored_keys():
+    policy = mx.StepPolicy(skip_steps=[(5, 6), 9])
+    reasons(policy, [2.0, math.inf])
+    state = policy.state_dict()
+    assert type(state) is dict
+    assert state == {"version": 1, "step": 2, "norms": [2.0], "skips": 1, "skip_steps": [[5, 6], [9, 9]]}
+
+
+@pytest.mark.parametrize("steps", ["5-2", "1-2-3", "a", [(1, 2, 3)], [()], [1.5], 7])
+def test_bad_skip_steps_are_shown_as_they_were_given(steps):
+    with pytest.raises(mx.ConfigError) as refusal:
+        mx.StepPolicy(skip_steps=steps)
+    assert str(refusal.value).endswith(f"got {steps!r}.")

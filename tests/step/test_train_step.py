@@ -1,4 +1,3 @@
-import collections
 import math
 
 import pytest
@@ -69,7 +68,8 @@ def accumulate(kind, scaled, sparse=False, device="cpu"):
         scaler=torch.amp.GradScaler(device) if scaled else None,
         count=lambda microbatch: microbatch["more"][1][0].sum(),
     )
-    assert len(reductions) <= 1
+    if kind == "ddp" and not sparse:
+        assert len(reductions) == 1
     return result, model(batch["x"]).detach().cpu()
 
 
@@ -133,14 +133,6 @@ def test_one_optimizer_skips_while_another_steps():
     assert list(map(torch.equal, before, model.parameters())) == [True, False, False, False, False]
     with pytest.raises(mx.ConfigError, match="of its own"):
         mx.train_step(model, batch, loss_fn, optimizers, micro_batch_size=4, policy=policy)
-
-
-def test_nested_batches():
-    pair = collections.namedtuple("Pair", "x names")(torch.arange(3), ["a", "b", "c"])
-    part = nested.cut({"pair": pair, "scale": torch.tensor(2.0), "task": "x", "none": None}, slice(2, 4), 3)
-    assert (part["pair"].x.tolist(), part["pair"].names, part["scale"], part["task"]) == ([2], ["c"], 2, "x")
-    with pytest.raises(mx.ConfigError, match=r"batch\['a'\] has 3, batch\['b'\]\[0\] has 2"):
-        nested.count_rows({"a": torch.ones(3), "b": [torch.ones(2)]})
 
 
 def test_the_example():

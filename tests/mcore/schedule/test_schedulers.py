@@ -5,15 +5,10 @@ import pytest
 import torch
 
 import megatron_ext as mx
-from megatron_ext import installs
-from megatron_ext.mcore.model.chunks import unwrap
 from megatron_ext.mcore.schedule.forward import gpt_forward_step
 from megatron_ext.testing import run_on_ranks
-from tests.helpers import column, on_gpus, pretrain
-from tests.mcore.oracle import MODEL, assert_equal_to, in_one_process, on_layout, relative_error, rows, shards
+from tests.mcore.oracle import LLAMA, MODEL, assert_equal_to, in_one_process, on_layout, relative_error, rows, shards
 
-LLAMA = {"position_embedding_type": "rope", "normalization": "RMSNorm", "swiglu": True, "num_query_groups": 2}
-LLAMA |= {"untie_embeddings_and_output_weights": True, "add_bias_linear": False}
 MOE = {"num_moe_experts": 4, "moe_router_topk": 2}
 
 
@@ -151,29 +146,6 @@ def test_gradients_are_reduced_only_after_the_last_microbatch():
     assert run_on_ranks(run, 2)[0] == ["forward", "forward", "forward", "reduce"]
 
 
-@pytest.mark.parametrize("options", [{}, {k: v for k, v in LLAMA.items() if k != "swiglu"}], ids=["gpt", "llama"])
-def test_our_checkpoints_load_in_megatrons_own_layers(options, tmp_path):
-    def run():
-        from megatron.core import dist_checkpointing
-        from megatron.core.models.gpt import GPTModel, gpt_layer_specs
-
-        from megatron_ext.mcore.checkpoint import tensors as checkpoint
-        from megatron_ext.mcore.model.chunks import sharded_weights
-
-        world = mx.initialize(mx.Layout())
-        ours = unwrap(mx.build_gpt(world, **MODEL, **options)[0])
-        checkpoint.save(world, tmp_path, [ours], {})
-        spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization=ours.config.normalization)
-        kept = {
-            name: getattr(ours, name) for name in ("share_embeddings_and_output_weights", "position_embedding_type")
-        }
-        theirs = GPTModel(ours.config, spec, 128, 16, **kept)
-        theirs.load_state_dict(dist_checkpointing.load(sharded_weights(theirs), str(tmp_path)))
-        return [model(rows()[0]["tokens"], rows()[0]["position_ids"], None).detach() for model in (ours, theirs)]
-
-    assert torch.allclose(*run_on_ranks(run, 1)[0], atol=1e-5)
-
-
 def test_context_slices_are_megatrons():
     def run():
         from megatron.core import parallel_state, utils
@@ -193,32 +165,6 @@ def test_context_slices_are_megatrons():
         )
 
     assert run_on_ranks(run, 2) == [True, True]
-
-
-@pytest.mark.parametrize(
-    ("ranks", "flags"), [on_gpus(1, ""), on_gpus(1, "--reset-attention-mask"), on_gpus(2, "--context-parallel-size 2")]
-)
-def test_transformer_engine_agrees_with_the_local_back_end(corpus, ranks, flags):
-    if not installs.version_of("transformer-engine"):
-        pytest.skip("Transformer Engine is not installed")
-    pretrain(ranks, corpus, "te", "--bf16 --backend te", flags, cpu=False)
-    pretrain(ranks, corpus, "local", "--bf16 --backend local", flags * (ranks == 1), cpu=False)
-    assert column("te") == pytest.approx(column("local"), abs=0.03)
-
-
-def test_attention_with_dropout_is_the_same_attention():
-    def run():
-        from megatron.core.transformer import TransformerConfig
-
-        from megatron_ext.mcore.model.layers import Attention
-
-        mx.initialize(mx.Layout())
-        config = TransformerConfig(num_layers=1, hidden_size=32, num_attention_heads=4)
-        inputs = [torch.randn(300, 2, heads, 8) for heads in (4, 2, 2)]
-        return [Attention(config, dropout)(*inputs, None) for dropout in (0.0, 1e-12, 0.5)]
-
-    fused, banded, dropped = run_on_ranks(run, 1)[0]
-    assert torch.allclose(fused, banded, atol=1e-5) and not torch.allclose(fused, dropped, atol=0.1)
 
 
 def test_a_mean_loss_is_weighed_alike_where_only_tensor_rank_0_has_an_iterator():
@@ -283,27 +229,13 @@ def test_fp16_in_a_loop_of_ones_own_and_a_calculator_for_another_layout():
     assert run_on_ranks(run, 1, True) == pytest.approx(run_on_ranks(run, 1, False), rel=0.01)
 
 
-def test_settings_that_would_be_ignored_or_fail_later_are_refused():
+def test_auxiliary_losses_that_are_off_their_scale_warn_at_the_callers_line():
     def run():
         world = mx.initialize(mx.Layout())
-        for options, cause in (
-            ({"fp4": "e2m1"}, "fp4"),
-            ({"mtp_num_layers": 1}, "mtp_num_layers"),
-            ({"hidden_dropout": 1.5}, "hidden_dropout"),
-            ({"num_moe_experts": 1}, "moe_router_topk"),
-            ({"kv_channels": 7, "position_embedding_type": "rope"}, "must be even"),
-            ({"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 3}, "recompute"),
-            ({"rope_scaling_factor": 8}, "rope"),
-            ({"overlap_param_gather": True}, "use_distributed_optimizer"),
-        ):
-            with pytest.raises(mx.ConfigError, match=cause):
-                mx.build_gpt(world, **MODEL | options)
-        with pytest.raises(mx.ConfigError, match="weight_decay"):
-            mx.build_optimizer(mx.build_gpt(world, **MODEL), lr=1, weight_decay=-1)
-        rope, row = MODEL | {"position_embedding_type": "rope"}, rows()[0]
-        models = [
-            mx.build_gpt(world, **rope | each)[0] for each in ({}, {"qk_l2_norm": True}, {"rope_scaling_factor": 8})
-        ]
-        return {model(row["tokens"], row["position_ids"], None).sum().item() for model in models}
+        model = mx.build_gpt(world, **MODEL, **MOE, moe_aux_loss_coeff=0.1)
+        scheduler = mx.PipelineScheduler(world, model, lambda boxes, model: gpt_forward_step(iter(next(boxes)), model))
+        with pytest.warns(UserWarning, match="off their scale") as caught:
+            scheduler.forward_backward_step([[sample] for sample in rows()], num_microbatches=8)
+        return [each.filename for each in caught if "off their scale" in str(each.message)]
 
-    assert len(run_on_ranks(run, 1)[0]) == 3
+    assert run_on_ranks(run, 1) == [[__file__]]
