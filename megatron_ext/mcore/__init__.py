@@ -1,4 +1,4 @@
-"""The only importer of Megatron, Transformer Engine and Apex. Importing it patches nothing."""
+"""The only importer of Megatron, Transformer Engine and Apex. Importing it patches none of them."""
 
 import re
 import sys
@@ -8,8 +8,9 @@ from megatron_ext import installs
 from megatron_ext.errors import ConfigError
 
 if installs.cpu_requested() and "megatron.core" not in sys.modules:
-    # Megatron takes the CUDA optimizers and norms of these two whenever they import.
-    sys.modules.update(dict.fromkeys(("transformer_engine", "apex")))  # type: ignore[arg-type]
+    # Megatron takes the CUDA optimizers and norms of these two whenever they import. None makes the import fail.
+    sys.modules["transformer_engine"] = None  # type: ignore[assignment]
+    sys.modules["apex"] = None  # type: ignore[assignment]
 
 try:
     with warnings.catch_warnings():
@@ -18,11 +19,18 @@ try:
         import megatron.core.models.gpt.gpt_layer_specs
         import megatron.core.optimizer
 except Exception as error:  # a bare transformer-engine raises RuntimeError
-    cause = " ".join(installs.problems()) or "Run `megatron-ext doctor`."
-    raise ConfigError(f"megatron.core cannot be imported ({type(error).__name__}: {error}). {cause}") from error
+    advice = " ".join(installs.problems())
+    if not advice:
+        advice = "Run `megatron-ext doctor`."
+    raise ConfigError(f"megatron.core cannot be imported ({type(error).__name__}: {error}). {advice}") from error
 
 RELEASE = tuple(int(part) for part in re.findall(r"\d+", megatron.core.__version__)[:3])
+"""The version of the Megatron in use, such as (0, 16, 1)."""
 VERSION = RELEASE[:2]
-LOCATION = megatron.core.__path__[0]
-OLDEST, NEWEST = (0, 16), (0, 21)
+"""The same without its last number."""
+LOCATION: str = megatron.core.__path__[0]
+"""Where it was imported from, which tells a checkout from the wheel."""
+
+OLDEST = (0, 16)
+NEWEST = (0, 21)
 SUPPORTED = "megatron-core 0.16.1 to 0.21"

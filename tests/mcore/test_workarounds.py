@@ -1,6 +1,8 @@
-"""Each work-around is needed: with it the job is right, and without it the job fails or goes wrong."""
+"""Each work-around is needed: with it a job is right, and without it the job meets the very fault that it names."""
 
 import multiprocessing
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -11,10 +13,20 @@ from megatron_ext.testing import run_on_ranks
 from tests.mcore.oracle import MODEL, in_one_process, on_layout, relative_error, rows
 
 
-def interleaved(lengths, seq_length, without, timeout=20):
+class WrongResult(Exception):
+    """A job ran to its end without an error, and its result is wrong."""
+
+
+def expect(condition, otherwise):
+    if not condition:
+        raise WrongResult(otherwise)
+
+
+def interleaved(lengths, seq_length, without, timeout=120):
     samples, layout = rows(lengths), mx.Layout(pipeline=2, virtual=2)
     results = run_on_ranks(on_layout, 2, layout, samples, {}, seq_length, without, timeout=timeout if without else 120)
-    return relative_error(results, run_on_ranks(in_one_process, 1, samples, {})[0]) < 1e-5
+    error = relative_error(results, run_on_ranks(in_one_process, 1, samples, {})[0])
+    expect(error < 1e-5, f"the gradients are off by {error:.2g}")
 
 
 def reload_optimizer(without):
@@ -40,20 +52,22 @@ def reload_optimizer(without):
     first, second = build(), build()
     step(*first)
     dist_checkpointing.save(state(*first, False), ".")
-    helpers = multiprocessing.active_children()
+    expect(not multiprocessing.active_children(), "the save started a helper process")
     second[1].load_state_dict(dist_checkpointing.load(state(*second, True), "."))
     second[0][0].load_state_dict(first[0][0].state_dict())
     for each in (first, second):
         step(*each)
-    return not helpers and all(map(torch.equal, first[0][0].parameters(), second[0][0].parameters()))
+    equal = all(map(torch.equal, first[0][0].parameters(), second[0][0].parameters()))
+    expect(equal, "the loaded optimizer takes another step")
 
 
 def moe(without):
-    return run_on_ranks(on_layout, 1, mx.Layout(), rows(), {"num_moe_experts": 4}, 16, without)[0][0] > 0
+    ((loss, _, _),) = run_on_ranks(on_layout, 1, mx.Layout(), rows(), {"num_moe_experts": 4}, 16, without)
+    expect(loss > 0, f"the loss is {loss}")
 
 
 def reloads(without):
-    return run_on_ranks(reload_optimizer, 1, without, timeout=40)[0]
+    run_on_ranks(reload_optimizer, 1, without, timeout=90)
 
 
 def compiles(without):
@@ -61,10 +75,7 @@ def compiles(without):
 
     workarounds.applied.add(without)
     workarounds.apply()
-    try:
-        return utils.compile_helpers() is None
-    except SystemExit:
-        return False
+    utils.compile_helpers()
 
 
 def marks_norms(without):
@@ -75,7 +86,8 @@ def marks_norms(without):
     config = TransformerConfig(
         num_layers=1, hidden_size=8, num_attention_heads=2, tensor_model_parallel_size=2, sequence_parallel=True
     )
-    return torch_norm.WrappedTorchNorm(config=config, hidden_size=8).weight.sequence_parallel
+    norm = torch_norm.WrappedTorchNorm(config=config, hidden_size=8)
+    expect(norm.weight.sequence_parallel, "the weight is not marked")
 
 
 def sends_what_it_freed(without):
@@ -95,34 +107,54 @@ def sends_what_it_freed(without):
         world.any_rank(False)
     for request in requests.values():
         request.wait()
-    return bool((tensor == 1).all())
+    if world.rank:
+        expect((tensor == 1).all(), "other numbers arrived than were sent")
 
 
-JOBS = {
-    "output_freed_in_flight": lambda without: run_on_ranks(sends_what_it_freed, 2, without, timeout=20)[1],
-    "helper_without_makefile": lambda without: run_on_ranks(compiles, 1, without)[0],
-    "sequence_parallel_torch_norm": lambda without: run_on_ranks(marks_norms, 1, without)[0],
-    "two_stage_interleaving": lambda without: interleaved((16,) * 8, 16, without),
-    "interleaved_shapes": lambda without: interleaved((8, 12), None, without, timeout=8),
-    "fresh_distributed_adam": reloads,
-    "shared_adam_step": reloads,
-    "distributed_adam_load": reloads,
-    "checkpoint_writer_processes": reloads,
-    "router_without_te": moe,
+@dataclass
+class Case:
+    """A job, given the name of the work-around to go without; and the error that it then raises."""
+
+    job: Callable[[str | None], None]
+    error: type[BaseException] | tuple[type[BaseException], ...]
+    message: str
+
+
+CASES = {
+    "two_stage_interleaving": Case(lambda without: interleaved((16,) * 8, 16, without), WrongResult, "gradients"),
+    "interleaved_shapes": Case(  # a hang, which our own time-out or gloo's ends
+        lambda without: interleaved((8, 12), None, without, timeout=8),
+        (TimeoutError, RuntimeError),
+        r"ranks \[0, 1\] did not finish|Timed out waiting",
+    ),
+    "output_freed_in_flight": Case(  # sending freed memory kills the sender, unless that memory is in use again
+        lambda without: run_on_ranks(sends_what_it_freed, 2, without),
+        (RuntimeError, WrongResult),
+        "rank 0 died|Connection (closed|reset) by peer|Bad address|other numbers arrived",
+    ),
+    "fresh_distributed_adam": Case(reloads, AssertionError, r"assert len\(steps\) == 1"),
+    "shared_adam_step": Case(reloads, WrongResult, "another step"),
+    "distributed_adam_load": Case(reloads, KeyError, "(?s)'step'.*in _set_main_param_and_optimizer_states"),
+    "checkpoint_writer_processes": Case(reloads, WrongResult, "helper process"),
+    "router_without_te": Case(moe, NameError, "te_general_gemm"),
+    "sequence_parallel_torch_norm": Case(
+        lambda without: run_on_ranks(marks_norms, 1, without), AssertionError, "sequence parallel not supported"
+    ),
+    "helper_without_makefile": Case(
+        lambda without: run_on_ranks(compiles, 1, without), SystemExit, "in compile_helpers"
+    ),
 }
 
 
-def test_every_workaround_has_a_job():
-    assert JOBS.keys() == {workaround.name for workaround in workarounds.WORKAROUNDS}
+def test_every_workaround_has_a_case():
+    assert CASES.keys() == {workaround.name for workaround in workarounds.WORKAROUNDS}
 
 
 @pytest.mark.parametrize("name", [workaround.name for workaround in workarounds.in_force()])
 def test_the_job_needs_the_workaround(name, tmp_path, monkeypatch):
-    assert JOBS[name](None)
+    case = CASES[name]
+    case.job(None)
     (tmp_path / "again").mkdir()
     monkeypatch.chdir(tmp_path / "again")
-    try:
-        right = JOBS[name](name)
-    except Exception:
-        right = False
-    assert not right
+    with pytest.raises(case.error, match=case.message):  # the pattern also searches the note with the rank's traceback
+        case.job(name)

@@ -2,48 +2,75 @@
 
 import copy
 import sys
-from typing import Any
+from typing import Literal, TypeAlias
 
 from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from megatron_ext import installs
 from megatron_ext.errors import ConfigError, one_of
 from megatron_ext.mcore.model import layers
 
+Backend: TypeAlias = Literal["te", "local"]
 BACKENDS = ("auto", "te", "local")
+"""What users may ask for. "auto" is "te" wherever Transformer Engine imports."""
+
+_INSTALL = "Install the te extra on a machine with a GPU"
 
 
 def has_transformer_engine() -> bool:
-    """Megatron's own flags will not do: without the library, some versions build layers out of mocks."""
+    """Whether Megatron has imported it. Its own flags will not do: some versions build layers out of mocks."""
     return sys.modules.get("transformer_engine.pytorch") is not None
 
 
 def has_apex() -> bool:
+    """Whether Megatron has imported the optimizers of NVIDIA's Apex."""
     return installs.has_nvidia_apex() and sys.modules.get("apex.optimizers") is not None
 
 
-def choose(name: str, *, fp8: bool = False, context_parallel: bool = False) -> str:
-    """Return "te" or "local". Whatever the choice cannot do is refused."""
+def choose(name: str, *, fp8: bool = False, context_parallel: bool = False) -> Backend:
+    """The back end that `name`, one of `BACKENDS`, stands for here. A feature that it lacks is refused."""
     one_of("the back end", name, BACKENDS)
-    install = "Install the te extra on a machine with a GPU"
-    if name == "te" and not has_transformer_engine():
-        raise ConfigError(f"the back end 'te' needs Transformer Engine. {install}, or use the back end 'local'.")
-    chosen = "te" if name != "local" and has_transformer_engine() else "local"
-    for feature, wanted in (("fp8", fp8), ("context parallelism", context_parallel)):
-        if wanted and chosen == "local":
-            raise ConfigError(
-                f"{feature} needs Transformer Engine, and the back end is 'local'. {install}, or do without."
-            )
-    return chosen
+    if name != "local" and has_transformer_engine():
+        return "te"
+    if name == "te":
+        raise ConfigError(f"the back end 'te' needs Transformer Engine. {_INSTALL}, or use the back end 'local'.")
+    if fp8:
+        raise _needs_transformer_engine("fp8")
+    if context_parallel:
+        raise _needs_transformer_engine("context parallelism")
+    return "local"
+
+
+def _needs_transformer_engine(feature: str) -> ConfigError:
+    return ConfigError(f"{feature} needs Transformer Engine, and the back end is 'local'. {_INSTALL}, or do without.")
 
 
 def describe(chosen: str) -> str:
-    optimizer = "Transformer Engine" if has_transformer_engine() else "Apex" if has_apex() else "torch"
-    norms = "Transformer Engine" if chosen == "te" else "Apex" if layers.apex_norms() else "torch"
-    return f"back end {chosen} (norms from {norms}, optimizer from {optimizer})"
+    """For the log: the back end, and the libraries that its norms and its optimizer come from."""
+    return f"back end {chosen} (norms from {_norm_library(chosen)}, optimizer from {_optimizer_library()})"
 
 
-def block_spec(config: Any, chosen: str, vp_stage: int | None) -> Any:
+def _norm_library(chosen: str) -> str:
+    if chosen == "te":
+        return "Transformer Engine"
+    if layers.apex_norms():
+        return "Apex"
+    return "torch"
+
+
+def _optimizer_library() -> str:
+    """Megatron takes the first of these that imports, whatever the back end."""
+    if has_transformer_engine():
+        return "Transformer Engine"
+    if has_apex():
+        return "Apex"
+    return "torch"
+
+
+def block_spec(config: TransformerConfig, chosen: Backend, vp_stage: int | None) -> TransformerBlockSubmodules:
     """Megatron's own spec. For "local", attention and norms are swapped for ours, whose weights have the same names."""
     spec = gpt_layer_specs.get_gpt_decoder_block_spec(
         config,
@@ -52,14 +79,19 @@ def block_spec(config: Any, chosen: str, vp_stage: int | None) -> Any:
         qk_l2_norm=config.qk_l2_norm,
         vp_stage=vp_stage,
     )
-    if chosen == "te":
-        return spec
-    spec.layer_norm = norm = layers.Norm
-    spec.layer_specs = [copy.deepcopy(layer) for layer in spec.layer_specs]
-    for layer in spec.layer_specs:
-        attention = layer.submodules.self_attention.submodules
-        layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = norm
-        attention.core_attention = layers.Attention
-        if config.qk_layernorm:
-            attention.q_layernorm = attention.k_layernorm = norm
+    if chosen == "local":
+        spec.layer_norm = layers.Norm
+        spec.layer_specs = [_with_our_layers(layer, config) for layer in spec.layer_specs]
     return spec
+
+
+def _with_our_layers(original: ModuleSpec, config: TransformerConfig) -> ModuleSpec:
+    layer = copy.deepcopy(original)
+    layer.submodules.input_layernorm = layers.Norm
+    layer.submodules.pre_mlp_layernorm = layers.Norm
+    attention = layer.submodules.self_attention.submodules
+    attention.core_attention = layers.Attention
+    if config.qk_layernorm:
+        attention.q_layernorm = layers.Norm
+        attention.k_layernorm = layers.Norm
+    return layer

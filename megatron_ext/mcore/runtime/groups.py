@@ -20,6 +20,7 @@ from megatron_ext.mcore.runtime import backend, workarounds
 from megatron_ext.mcore.runtime import cpu as cpu_mode
 from megatron_ext.parallel import World
 
+# Notes that every rank would print, and on which no user can act; and Megatron's loggers that print some of them.
 _IDLE_NOTES = (
     r"`torch\.distributed\.\w+` is deprecated",
     "full scope is deprecated",
@@ -28,40 +29,48 @@ _IDLE_NOTES = (
     "full_param_layout not provided",
     r"without metadata\['checkpoint_version'\]",
 )
+_NOISY_LOGGERS = (
+    "megatron.core.models.gpt.gpt_model",
+    "megatron.core.distributed.distributed_data_parallel",
+    "megatron.core.optimizer.distrib_optimizer",
+)
 
 
 def initialize(layout: Layout, *, cpu: bool | None = None, timeout_minutes: float = 10, seed: int = 1234) -> World:
-    """CUDA and NCCL, unless `cpu` is true or the job was started by `launch --cpu`. Another call starts anew.
+    """Set up this rank: its device, torch.distributed, Megatron's process groups and the work-arounds.
 
-    `seed` seeds torch and Megatron alike on all replicas, for a model that the script builds itself.
+    Call it on every rank. A script that no launcher started is a job of one rank. If torch.distributed is initialised
+    already, its group is used. Another call starts anew with another layout.
+
+    Args:
+        layout: The parallel sizes. The ranks that they leave over become data-parallel replicas.
+        cpu: True for CPU ranks and gloo, False for CUDA and NCCL. By default CUDA, unless the job was started by
+            `launch --cpu` or has `MEGATRON_EXT_CPU=1`.
+        timeout_minutes: How long a collective may wait. The Trainer also ends a step that takes longer.
+        seed: Seeds torch and Megatron alike on all replicas, for a model that the script builds itself.
+
+    Returns:
+        This rank's place in the job.
+
+    Raises:
+        ConfigError: The layout does not fit the number of ranks, or this rank has no device.
     """
     if not isinstance(layout, Layout):
         raise ConfigError(f"initialize needs a Layout, not {layout!r}.")
     if not 0 < timeout_minutes < math.inf:
         raise ConfigError(f"timeout_minutes must be above 0, not {timeout_minutes}.")
     whole("seed", seed, 0)
-    size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-    data_size = layout.data_parallel_size(size)
+    size = _world_size()
+    data_size = layout.data_parallel_size(size)  # refuses a misfit before any rank waits for another
     workarounds.apply()
-    _quieten()
-    device = _cpu() if (installs.cpu_requested() if cpu is None else cpu) else _gpu()
-    timeout = timedelta(minutes=timeout_minutes)
+    _drop_idle_notes()
+    if cpu is None:
+        cpu = installs.cpu_requested()
+    device = _use_cpu() if cpu else _use_gpu()
     if not dist.is_initialized():
-        alone = {} if "WORLD_SIZE" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout, **alone)  # type: ignore[arg-type]
-        atexit.register(_leave)
-    if parallel_state.is_initialized():
-        parallel_state.destroy_model_parallel()
-        num_microbatches_calculator.destroy_num_microbatches_calculator()
-    parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=layout.tensor,
-        pipeline_model_parallel_size=layout.pipeline,
-        virtual_pipeline_model_parallel_size=layout.virtual if layout.virtual > 1 else None,
-        context_parallel_size=layout.context,
-        expert_model_parallel_size=layout.expert,
-        distributed_timeout_minutes=timeout_minutes,
-    )
-    parallel.current = world = World(
+        _join_process_group(device, timedelta(minutes=timeout_minutes))
+    _make_megatrons_groups(layout, timeout_minutes)
+    world = World(
         layout=layout,
         device=device,
         rank=dist.get_rank(),
@@ -75,6 +84,7 @@ def initialize(layout: Layout, *, cpu: bool | None = None, timeout_minutes: floa
         data_group=parallel_state.get_data_parallel_group(),
         timeout_minutes=timeout_minutes,
     )
+    parallel.current = world
     _seed(seed, world.pipeline_rank)
     return world
 
@@ -85,24 +95,29 @@ def seed_step(world: World, seed: int, step: int) -> None:
 
 
 def _seed(*parts: int) -> None:
-    value = derive(*parts) >> 2
+    value = derive(*parts) >> 2  # leaves room for the offsets that Megatron adds
     torch.default_generator.manual_seed(value)
     tensor_parallel.model_parallel_cuda_manual_seed(value)
 
 
-def _quieten() -> None:
-    """Drop the notes that every rank would print, and on which no user can act."""
-    for message in _IDLE_NOTES:
-        warnings.filterwarnings("ignore", f".*{message}")
-    for name in ("models.gpt.gpt_model", "distributed.distributed_data_parallel", "optimizer.distrib_optimizer"):
-        logging.getLogger(f"megatron.core.{name}").addFilter(_worth_saying)
+def _world_size() -> int:
+    if dist.is_initialized():
+        return dist.get_world_size()
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
-def _worth_saying(record: logging.LogRecord) -> bool:
+def _drop_idle_notes() -> None:
+    for note in _IDLE_NOTES:
+        warnings.filterwarnings("ignore", f".*{note}")
+    for name in _NOISY_LOGGERS:
+        logging.getLogger(name).addFilter(_is_worth_saying)
+
+
+def _is_worth_saying(record: logging.LogRecord) -> bool:
     return not any(re.search(note, record.getMessage()) for note in _IDLE_NOTES)
 
 
-def _cpu() -> torch.device:
+def _use_cpu() -> torch.device:
     if backend.has_transformer_engine() or backend.has_apex():
         raise ConfigError(
             "Megatron has imported CUDA-only libraries (Transformer Engine or Apex). For CPU mode, start the script "
@@ -112,19 +127,43 @@ def _cpu() -> torch.device:
     return cpu_mode.CPU
 
 
-def _gpu() -> torch.device:
+def _use_gpu() -> torch.device:
     if not torch.cuda.is_available():
         raise ConfigError(
             "there is no CUDA device. For CPU ranks, use `megatron-ext launch --cpu`, or initialize(..., cpu=True)."
         )
     index = int(os.environ.get("LOCAL_RANK", 0))
-    if index >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if index >= count:
         raise ConfigError(f"local rank {index} has no GPU: this node shows {count}. Start at most {count} ranks on it.")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
 
-def _leave() -> None:
+def _join_process_group(device: torch.device, timeout: timedelta) -> None:
+    library = "nccl" if device.type == "cuda" else "gloo"
+    if "WORLD_SIZE" in os.environ:
+        dist.init_process_group(library, timeout=timeout)
+    else:
+        dist.init_process_group(library, timeout=timeout, store=dist.HashStore(), rank=0, world_size=1)
+    atexit.register(_leave_process_group)
+
+
+def _leave_process_group() -> None:
     """gloo's threads abort a process that exits with groups alive. NCCL's teardown could block after a failure."""
     if dist.is_initialized() and dist.get_backend() == "gloo":
         dist.destroy_process_group()
+
+
+def _make_megatrons_groups(layout: Layout, timeout_minutes: float) -> None:
+    if parallel_state.is_initialized():
+        parallel_state.destroy_model_parallel()
+        num_microbatches_calculator.destroy_num_microbatches_calculator()
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tensor,
+        pipeline_model_parallel_size=layout.pipeline,
+        virtual_pipeline_model_parallel_size=layout.virtual if layout.virtual > 1 else None,
+        context_parallel_size=layout.context,
+        expert_model_parallel_size=layout.expert,
+        distributed_timeout_minutes=timeout_minutes,
+    )

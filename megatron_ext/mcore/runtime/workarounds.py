@@ -1,58 +1,82 @@
-"""Work-arounds for faults in Megatron. Each names its versions, and has a test that fails without it."""
+"""Patches for faults in Megatron. Each names its last faulty version, and has a test that fails without it.
+
+To add one, write a function that patches, mark it with `_up_to`, and give it a job in tests/mcore/test_workarounds.py.
+The first line of its docstring names the fault, and `megatron-ext doctor` prints it.
+"""
 
 import copy
 import functools
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
 from megatron.core.datasets import utils as dataset_utils
-from megatron.core.optimizer import distrib_optimizer
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.pipeline_parallel import p2p_communication
-from megatron.core.transformer import torch_norm
+from megatron.core.transformer import TransformerConfig, torch_norm
 from megatron.core.transformer.moe import moe_utils
 
 from megatron_ext.errors import ConfigError
 from megatron_ext.mcore import NEWEST, OLDEST, RELEASE, SUPPORTED, VERSION
 
+T = TypeVar("T")
+Patch: TypeAlias = Callable[[], None]
+
 
 @dataclass(frozen=True)
 class Workaround:
-    patch: Callable[[], None]
-    newest: tuple[int, ...]  # the last version that has the fault
+    """A patch, and the versions that need it.
+
+    Attributes:
+        patch: Changes Megatron for the rest of the process.
+        newest: The last version that has the fault. (0, 20) covers every 0.20.x, and (0, 20, 0) only the first.
+    """
+
+    patch: Patch
+    newest: tuple[int, ...]
 
     @property
     def name(self) -> str:
+        """The name of its function."""
         return self.patch.__name__
 
     @property
     def fault(self) -> str:
+        """What goes wrong without it."""
         return str(self.patch.__doc__).splitlines()[0]
 
 
 WORKAROUNDS: list[Workaround] = []
 applied: set[str] = set()
+"""The names of those that `apply` passes over. A test adds a name beforehand to go without that one."""
 
 
-def _up_to(newest: tuple[int, ...]) -> Callable[[Callable[[], None]], None]:
-    return lambda patch: WORKAROUNDS.append(Workaround(patch, newest))
+def _up_to(*newest: int) -> Callable[[Patch], Patch]:
+    def register(patch: Patch) -> Patch:
+        WORKAROUNDS.append(Workaround(patch, newest))
+        return patch
+
+    return register
 
 
 def in_force() -> list[Workaround]:
+    """The work-arounds that the Megatron in use needs."""
     return [workaround for workaround in WORKAROUNDS if workaround.newest >= RELEASE[: len(workaround.newest)]]
 
 
 def check_version() -> None:
+    """Refuse a Megatron whose faults we do not know."""
     if not OLDEST <= VERSION <= NEWEST:
-        raise ConfigError(
-            f"megatron-core {'.'.join(map(str, VERSION))} is installed; megatron_ext supports {SUPPORTED}."
-        )
+        raise ConfigError(f"megatron-core {VERSION[0]}.{VERSION[1]} is installed; megatron_ext supports {SUPPORTED}.")
 
 
 def apply() -> None:
+    """Patch Megatron. A second call does nothing."""
     check_version()
     for workaround in in_force():
         if workaround.name not in applied:
@@ -60,14 +84,14 @@ def apply() -> None:
             workaround.patch()
 
 
-def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Replace `owner.name` by a function that is given the original first."""
+def wrap(owner: object, name: str) -> Callable[[Callable[..., object]], None]:
+    """A decorator that replaces `owner.name` by the function below it, which is given the original first."""
 
-    def install(replacement: Callable[..., Any]) -> None:
+    def install(replacement: Callable[..., object]) -> None:
         original = getattr(owner, name)
 
-        @functools.wraps(original, updated=())
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
+        @functools.wraps(original, updated=())  # the original may be a class, whose attributes must not be copied
+        def wrapped(*args: Any, **kwargs: Any) -> object:
             return replacement(original, *args, **kwargs)
 
         setattr(owner, name, wrapped)
@@ -75,152 +99,182 @@ def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     return install
 
 
-def _exchange(
-    *,
-    tensor_send_prev: Any,
-    tensor_recv_prev: Any,
-    tensor_send_next: Any,
-    tensor_recv_next: Any,
-    group: Any,
-    prev_pipeline_rank: int,
-    next_pipeline_rank: int,
-) -> list[Any]:
-    """Messages to one peer match in the order posted, so both sides post the forward direction first."""
-    messages = [
-        (dist.isend, tensor_send_next, next_pipeline_rank),
-        (dist.irecv, tensor_recv_prev, prev_pipeline_rank),
-        (dist.isend, tensor_send_prev, prev_pipeline_rank),
-        (dist.irecv, tensor_recv_next, next_pipeline_rank),
-    ]
-    operations = [dist.P2POp(call, tensor, peer, group) for call, tensor, peer in messages if tensor is not None]
-    return dist.batch_isend_irecv(operations) if operations else []
+# Pipeline messages
 
 
-@_up_to((0, 20, 0))
+@_up_to(0, 20, 0)
 def two_stage_interleaving() -> None:
     """Interleaving on two pipeline stages swaps activations with gradients."""
-    p2p_communication._batched_p2p_ops = _exchange
+
+    def exchange(
+        *,
+        tensor_send_prev: torch.Tensor | None,
+        tensor_recv_prev: torch.Tensor | None,
+        tensor_send_next: torch.Tensor | None,
+        tensor_recv_next: torch.Tensor | None,
+        group: dist.ProcessGroup,
+        prev_pipeline_rank: int,
+        next_pipeline_rank: int,
+    ) -> list[dist.Work]:
+        """Messages to one peer match in the order posted, so both sides post the forward direction first."""
+        messages = [
+            (dist.isend, tensor_send_next, next_pipeline_rank),
+            (dist.irecv, tensor_recv_prev, prev_pipeline_rank),
+            (dist.isend, tensor_send_prev, prev_pipeline_rank),
+            (dist.irecv, tensor_recv_next, next_pipeline_rank),
+        ]
+        operations = [dist.P2POp(call, tensor, peer, group) for call, tensor, peer in messages if tensor is not None]
+        if not operations:
+            return []
+        return dist.batch_isend_irecv(operations)
+
+    p2p_communication._batched_p2p_ops = exchange
 
 
-@_up_to((0, 21))
+@_up_to(0, 21)
 def interleaved_shapes() -> None:
     """Interleaving sequences of varying length can hang in the exchange of shapes, or up to 0.20.0 swap two of them."""
 
     @wrap(p2p_communication.P2PCommunicator, "_communicate")
-    def _(original: Any, self: Any, **message: Any) -> Any:
-        config = self.config
-        interleaves = config.variable_seq_lengths and config.virtual_pipeline_model_parallel_size
-        if not interleaves or not message.get("wait_on_reqs", True):
+    def one_direction_at_a_time(
+        original: Callable[..., tuple[object, object, object]], self: p2p_communication.P2PCommunicator, **message: Any
+    ) -> tuple[object, object, object]:
+        affected = self.config.variable_seq_lengths and self.config.virtual_pipeline_model_parallel_size
+        if not affected or not message.get("wait_on_reqs", True):
             return original(self, **message)
         # A neighbour that is still warming up takes no gradient's shape until it has sent its last activation.
-        from_prev, _, _ = original(self, **message | {"tensor_send_prev": None, "recv_next": False})
-        _, from_next, requests = original(self, **message | {"tensor_send_next": None, "recv_prev": False})
+        forward = message | {"tensor_send_prev": None, "recv_next": False}
+        backward = message | {"tensor_send_next": None, "recv_prev": False}
+        from_prev, _, _ = original(self, **forward)
+        _, from_next, requests = original(self, **backward)
         return from_prev, from_next, requests
 
 
-@_up_to((0, 18, 1))
+@_up_to(0, 18, 1)
 def output_freed_in_flight() -> None:
     """With overlapped pipeline messages, a stage frees its output while it is still being sent."""
 
     @wrap(p2p_communication, "_p2p_ops")
-    def _(original: Any, *, tensor_send_next: Any, **message: Any) -> Any:
+    def send_a_view(original: Callable[..., T], *, tensor_send_next: torch.Tensor | None, **message: Any) -> T:
         # Megatron frees by swapping the tensor's data, which leaves a second tensor over that memory alone.
-        return original(tensor_send_next=None if tensor_send_next is None else tensor_send_next.detach(), **message)
+        if tensor_send_next is not None:
+            tensor_send_next = tensor_send_next.detach()
+        return original(tensor_send_next=tensor_send_next, **message)
 
 
-def is_torch_adam(optimizer: Any) -> bool:
+# The distributed optimizer over torch's Adam, which Megatron uses where it has neither Transformer Engine nor Apex
+
+
+def is_torch_adam(optimizer: object) -> bool:
+    """Whether this is torch's own Adam or AdamW, and not a fused one."""
     return isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)  # unrelated classes in torch 2.6
 
 
-def fill_adam_state(optimizer: Any) -> None:
-    """Give torch's Adam the state that its first step would create."""
-    if is_torch_adam(optimizer):
-        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
-            if not optimizer.state[parameter]:
-                moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-                optimizer.state[parameter].update(step=torch.tensor(0.0), **moments)
+def fill_adam_state(optimizer: torch.optim.Optimizer) -> None:
+    """Give torch's Adam the state that its first step would create. Other optimizers are left alone."""
+    if not is_torch_adam(optimizer):
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            state = optimizer.state[parameter]
+            if not state:
+                state["step"] = torch.tensor(0.0)
+                state["exp_avg"] = torch.zeros_like(parameter)
+                state["exp_avg_sq"] = torch.zeros_like(parameter)
 
 
-@_up_to((0, 21))
+@_up_to(0, 21)
 def fresh_distributed_adam() -> None:
     """The distributed optimizer over torch's Adam cannot save or load before its first step."""
 
-    @wrap(distrib_optimizer.DistributedOptimizer, "state_dict")
-    def _(original: Any, self: Any) -> Any:
+    @wrap(DistributedOptimizer, "state_dict")
+    def fill_first(original: Callable[..., T], self: DistributedOptimizer) -> T:
         fill_adam_state(self.optimizer)
         return original(self)
 
 
-@_up_to((0, 21))
+@_up_to(0, 21)
 def shared_adam_step() -> None:
     """After a load, the distributed optimizer's parameters share one step count, which each of them then advances."""
 
-    @wrap(distrib_optimizer.DistributedOptimizer, "load_state_dict")
-    def _(original: Any, self: Any, state_dict: Any) -> None:
+    @wrap(DistributedOptimizer, "load_state_dict")
+    def unshare_steps(original: Callable[..., None], self: DistributedOptimizer, state_dict: dict[str, object]) -> None:
         original(self, state_dict)
         for state in self.optimizer.state.values():
             if isinstance(state.get("step"), torch.Tensor):
                 state["step"] = state["step"].clone()
 
 
-@_up_to((0, 20))
+@_up_to(0, 20)
 def distributed_adam_load() -> None:
     """Loading the distributed optimizer over torch's Adam expects a step for each parameter, and no_grad in fp32."""
 
-    @wrap(distrib_optimizer.DistributedOptimizer, "_set_main_param_and_optimizer_states")
-    def _(original: Any, self: Any, model_param: Any, tensors: dict[str, Any]) -> None:
+    @wrap(DistributedOptimizer, "_set_main_param_and_optimizer_states")
+    def with_step_and_no_grad(
+        original: Callable[..., None],
+        self: DistributedOptimizer,
+        model_param: torch.nn.Parameter,
+        tensors: dict[str, torch.Tensor],
+    ) -> None:
         if is_torch_adam(self.optimizer):
-            group, place = self.model_param_group_index_map[model_param]
-            tensors = {
-                **tensors,
-                "step": self.optimizer.state[self.optimizer.param_groups[group]["params"][place]]["step"],
-            }
+            group, index = self.model_param_group_index_map[model_param]
+            main_param = self.optimizer.param_groups[group]["params"][index]
+            tensors = {**tensors, "step": self.optimizer.state[main_param]["step"]}
         with torch.no_grad():
             original(self, model_param, tensors)
 
 
-@_up_to((0, 16))
+# Layers
+
+
+@_up_to(0, 16)
 def router_without_te() -> None:
     """The MoE router uses a name that only Transformer Engine defines."""
     vars(moe_utils).setdefault("te_general_gemm", None)
 
 
-@_up_to((0, 20, 0))
+@_up_to(0, 21)
+def sequence_parallel_torch_norm() -> None:
+    """Megatron's own local layers refuse sequence parallelism, though their norms only lack a mark on each weight."""
+
+    @wrap(torch_norm.WrappedTorchNorm, "__new__")
+    def build_and_mark(
+        original: Callable[..., torch.nn.Module], cls: type, config: TransformerConfig, *args: Any, **kwargs: Any
+    ) -> torch.nn.Module:
+        plain = copy.copy(config)
+        plain.sequence_parallel = False
+        norm = original(cls, plain, *args, **kwargs)
+        for parameter in norm.parameters():
+            vars(parameter)["sequence_parallel"] = config.sequence_parallel
+        return norm
+
+
+# Files
+
+
+@_up_to(0, 20, 0)
 def checkpoint_writer_processes() -> None:
     """A plain save spawns a helper, which runs the user's script again, and hangs if a writer process is killed."""
     from megatron.core.dist_checkpointing.strategies import torch as strategies
     from torch.distributed import checkpoint
 
-    def save(self: Any, sharded_state_dict: Any, checkpoint_dir: Any) -> None:
-        by_key = strategies._replace_state_dict_keys_with_sharded_keys(sharded_state_dict, self.keep_only_main_replica)[
-            0
-        ]
+    def save_in_this_process(
+        self: strategies.TorchDistSaveShardedStrategy, sharded_state_dict: ShardedStateDict, checkpoint_dir: Path
+    ) -> None:
+        main_only = self.keep_only_main_replica
+        by_key, *_ = strategies._replace_state_dict_keys_with_sharded_keys(sharded_state_dict, main_only)
         planner = strategies.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         writer = checkpoint.FileSystemWriter(checkpoint_dir)  # one thread: an error on a second would be lost
         checkpoint.save(strategies.mcore_to_pyt_state_dict(by_key, False), storage_writer=writer, planner=planner)
 
-    strategies.TorchDistSaveShardedStrategy.save = save
+    strategies.TorchDistSaveShardedStrategy.save = save_in_this_process
 
 
-@_up_to((0, 21))
+@_up_to(0, 21)
 def helper_without_makefile() -> None:
     """Start-up runs make for the dataset helper, although the wheel has it built and has no Makefile."""
 
     @wrap(dataset_utils, "compile_helpers")
-    def _(original: Any) -> None:
+    def compile_if_missing(original: Callable[[], None]) -> None:
         if importlib.util.find_spec("megatron.core.datasets.helpers_cpp") is None:
             original()
-
-
-@_up_to((0, 21))
-def sequence_parallel_torch_norm() -> None:
-    """Megatron's own local layers refuse sequence parallelism, though their norms only lack a mark on each weight."""
-
-    @wrap(torch_norm.WrappedTorchNorm, "__new__")
-    def _(original: Any, cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
-        plain = copy.copy(config)
-        plain.sequence_parallel = False
-        norm = original(cls, plain, *args, **kwargs)
-        for parameter in norm.parameters():
-            parameter.sequence_parallel = config.sequence_parallel
-        return norm
