@@ -11,13 +11,16 @@ from packaging.version import Version
 from megatron_ext import __version__
 
 CPU_VARIABLE = "MEGATRON_EXT_CPU"
+"""Set to 1, it asks for CPU mode."""
 
 
 def cpu_requested() -> bool:
+    """Whether the environment asks for CPU mode, as it does under `launch --cpu`."""
     return os.environ.get(CPU_VARIABLE) == "1"
 
 
 def version_of(distribution: str) -> str | None:
+    """The version of a distribution, by its name for pip. None if it is not installed."""
     try:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
@@ -25,37 +28,59 @@ def version_of(distribution: str) -> str | None:
 
 
 def versions() -> dict[str, str | None]:
-    found = {name: version_of(name) for name in ("torch", "megatron-core", "transformer-engine")}
-    return {"megatron_ext": __version__, "python": platform.python_version(), **found}
-
-
-def _folder(package: str) -> Path | None:
-    spec = importlib.util.find_spec(package)
-    return Path(spec.origin).parent if spec and spec.origin else None
+    """The versions that all ranks must share, and that each checkpoint records."""
+    return {
+        "megatron_ext": __version__,
+        "python": platform.python_version(),
+        "torch": version_of("torch"),
+        "megatron-core": version_of("megatron-core"),
+        "transformer-engine": version_of("transformer-engine"),
+    }
 
 
 def has_nvidia_apex() -> bool:
-    return (folder := _folder("apex")) is not None and (folder / "multi_tensor_apply").exists()
+    """Whether `apex` is installed and is NVIDIA's. The name on PyPI belongs to another project."""
+    folder = _folder_of("apex")
+    return folder is not None and (folder / "multi_tensor_apply").exists()
 
 
 def problems() -> list[str]:
     """The known broken installs, each with its cure."""
     found = []
-    if version_of("transformer-engine") and not version_of("transformer-engine-torch"):
-        folder = _folder("transformer_engine")
-        if folder and not any(folder.parent.glob("transformer_engine*/**/transformer_engine_torch*.so")):
-            found.append(
-                "transformer-engine is installed without its compiled parts, and then megatron.core fails to import. "
-                'Uninstall it, or run: pip install --no-build-isolation "transformer-engine[pytorch,core_cu13]"'
-            )
-    if _folder("apex") and not has_nvidia_apex():
+    if _has_bare_transformer_engine():
+        found.append(
+            "transformer-engine is installed without its compiled parts, and then megatron.core fails to import. "
+            'Uninstall it, or run: pip install --no-build-isolation "transformer-engine[pytorch,core_cu13]"'
+        )
+    if _folder_of("apex") and not has_nvidia_apex():
         found.append(
             "the installed apex is not NVIDIA's (the PyPI name belongs to another project), but Megatron takes it for "
             "that. Run: pip uninstall apex. NVIDIA's Apex is built from its repository, and is optional."
         )
     megatron = version_of("megatron-core")
-    if megatron is None and importlib.util.find_spec("megatron") is None:
+    if megatron is None and not _is_importable("megatron"):  # a checkout has no version
         found.append("megatron-core is not installed. Its wheels are for Linux and Python 3.11 to 3.13.")
-    if megatron and Version(megatron) >= Version("0.17") and importlib.util.find_spec("triton") is None:
+    if megatron and Version(megatron) >= Version("0.17") and not _is_importable("triton"):
         found.append(f"megatron-core {megatron} imports triton without declaring it. Run: pip install triton")
     return found
+
+
+def _has_bare_transformer_engine() -> bool:
+    """Its compiled part for torch is a distribution of its own, or else a library built in place."""
+    if not version_of("transformer-engine") or version_of("transformer-engine-torch"):
+        return False
+    folder = _folder_of("transformer_engine")
+    if folder is None:
+        return False
+    return not any(folder.parent.glob("transformer_engine*/**/transformer_engine_torch*.so"))
+
+
+def _is_importable(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def _folder_of(package: str) -> Path | None:
+    spec = importlib.util.find_spec(package)
+    if spec is None or not spec.origin:
+        return None
+    return Path(spec.origin).parent
