@@ -1,46 +1,83 @@
 """megatron-ext doctor"""
 
-import argparse
 import shutil
+from collections import Counter
+from dataclasses import dataclass
 
 from megatron_ext import installs
-from megatron_ext.signals import FAILED
+from megatron_ext.options import Options
+from megatron_ext.signals import FAILED, FINISHED
 
-_PACKAGES = "numpy triton tokenizers fastokens pyarrow sentencepiece lightning matplotlib tensorboard"
+_OTHER_PACKAGES = (
+    "numpy",
+    "triton",
+    "tokenizers",
+    "fastokens",
+    "pyarrow",
+    "sentencepiece",
+    "lightning",
+    "matplotlib",
+    "tensorboard",
+)
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    """It has no options."""
+@dataclass(frozen=True, kw_only=True)
+class DoctorOptions(Options):
+    """The command has no options."""
 
 
-def _devices() -> str:
+OPTIONS = DoctorOptions
+
+
+def run(options: DoctorOptions) -> int:
+    """Print what is installed and what is wrong with it. The exit status tells whether anything is."""
+    _print_versions()
+    problems = installs.problems()
+    try:
+        _print_devices()
+        _print_megatron()
+    except Exception as error:  # a broken install can raise anything as it is imported
+        if not problems:  # a known problem explains it better
+            problems.append(f"{type(error).__name__}: {error}")
+    print()
+    if not problems:
+        print("No known problem was found.")
+        return FINISHED
+    for problem in problems:
+        print(f"Problem: {problem}")
+    return FAILED
+
+
+def _print_row(name: str, value: str | None) -> None:
+    print(f"{name:<20} {value or 'not installed'}")
+
+
+def _print_versions() -> None:
+    for name, version in installs.versions().items():
+        _print_row(name, version)
+    for name in _OTHER_PACKAGES:
+        _print_row(name, installs.version_of(name))
+    _print_row("NVIDIA Apex", "found" if installs.has_nvidia_apex() else None)
+    _print_row("sbatch", shutil.which("sbatch"))
+
+
+def _print_devices() -> None:
     import torch
 
-    names = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
-    return ", ".join(f"{names.count(name)} x {name}" for name in set(names)) or "no CUDA device; use `launch --cpu`"
+    devices = Counter(torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count()))
+    if devices:
+        _print_row("devices", ", ".join(f"{count} x {name}" for name, count in devices.items()))
+    else:
+        _print_row("devices", "no CUDA device; use `launch --cpu`")
 
 
-def _megatron() -> None:
+def _print_megatron() -> None:
     from megatron_ext.mcore import LOCATION
     from megatron_ext.mcore.runtime import backend, workarounds
 
-    print(f"\nMegatron from {LOCATION}\n`auto` would choose the {backend.describe(backend.choose('auto'))}")
+    print(f"\nMegatron from {LOCATION}")
+    print(f"`auto` would choose the {backend.describe(backend.choose('auto'))}")
     workarounds.check_version()
     print("\nWork-arounds that initialize() and adapt() put in force:")
     for workaround in workarounds.in_force():
         print(f"- {workaround.name}: {workaround.fault}")
-
-
-def run(args: argparse.Namespace) -> int:
-    found = {**installs.versions(), **{name: installs.version_of(name) for name in _PACKAGES.split()}}
-    found |= {"NVIDIA Apex": "found" if installs.has_nvidia_apex() else None, "sbatch": shutil.which("sbatch")}
-    for name, version in found.items():
-        print(f"{name:<20} {version or 'not installed'}")
-    problems = installs.problems()
-    try:
-        print(f"{'devices':<20} {_devices()}")
-        _megatron()
-    except Exception as error:
-        problems = problems or [f"{type(error).__name__}: {error}"]
-    print("\n" + ("\n".join(f"Problem: {problem}" for problem in problems) or "No known problem was found."))
-    return FAILED if problems else 0

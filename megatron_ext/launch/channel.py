@@ -1,37 +1,83 @@
-"""A rank's line to the launcher on its node. It carries the rank's output, and one message on how the rank ended."""
+"""A rank's connection to the launcher on its node, over a Unix socket.
 
-import json
+The rank sends a `Hello`, together with pipes that carry its output, and at its end one `Report`. When the connection
+closes, the launcher knows that the rank is gone.
+"""
+
 import os
 import socket
 import time
 from contextlib import suppress
-from typing import Any
+
+import msgspec
 
 VARIABLE = "MEGATRON_EXT_LAUNCHER"
+"""Holds the path of the launcher's socket."""
+
+HELLO_BYTES = 128
+"""A `Hello` is padded to this size, so that reading it takes nothing of the `Report`."""
+
+
+class Hello(msgspec.Struct, frozen=True):
+    """Who has connected: the global rank, and its process."""
+
+    rank: int
+    pid: int
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    """How a rank ended.
+
+    Attributes:
+        status: One of the exit statuses in `signals`. None if the script ended well and ran no training loop of ours.
+        time: When, in seconds since the epoch. The earliest failure is taken for the cause.
+        resumable: Starting the job again would go on from a checkpoint, and not begin anew.
+        error: What to show on the console. Empty unless the rank failed.
+        details: The whole traceback, for the rank's log.
+        final: A restart would meet the same error.
+    """
+
+    status: int | None
+    time: float = msgspec.field(default_factory=time.time)
+    resumable: bool = False
+    error: str = ""
+    details: str = ""
+    final: bool = False
+
+
+def sendable(text: str) -> str:
+    """`text` with escapes for what UTF-8 cannot carry, such as the undecodable bytes of a file name."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 class Channel:
+    """The rank's end. Connecting redirects this process's stdout and stderr to the launcher.
+
+    Args:
+        path: The launcher's socket.
+    """
+
     def __init__(self, path: str) -> None:
-        """Connect, and hand the launcher the reading ends of our new stdout and stderr."""
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         connection.connect(path)
-        pipes = [os.pipe(), os.pipe()]
-        hello = json.dumps({"rank": int(os.environ["RANK"]), "pid": os.getpid()}).encode().ljust(128)
-        socket.send_fds(connection, [hello], [reading for reading, _ in pipes])
-        for target, (reading, writing) in enumerate(pipes, 1):
-            os.dup2(writing, target)
+        pipes = {1: os.pipe(), 2: os.pipe()}  # for stdout and stderr
+        hello = msgspec.json.encode(Hello(int(os.environ["RANK"]), os.getpid()))
+        socket.send_fds(connection, [hello.ljust(HELLO_BYTES)], [reading for reading, _ in pipes.values()])
+        for descriptor, (reading, writing) in pipes.items():
+            os.dup2(writing, descriptor)
             os.close(reading)
             os.close(writing)
-        # The line must close exactly when this process ends: not as Python shuts down, nor with a forked child.
+        # The connection must close exactly when this process ends: not as Python shuts down, nor with a forked child.
         self._descriptor: int | None = connection.detach()
-        os.register_at_fork(after_in_child=self._drop)
+        os.register_at_fork(after_in_child=self._close_in_child)
 
-    def _drop(self) -> None:
+    def _close_in_child(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
         self._descriptor = None
 
-    def report(self, **fields: Any) -> None:
+    def send(self, report: Report) -> None:
+        """Tell the launcher, if it still listens. In a forked child, this does nothing."""
         if self._descriptor is not None:
-            with suppress(OSError), open(self._descriptor, "w", closefd=False) as line:
-                print(json.dumps({"time": time.time(), **fields}), file=line)
+            with suppress(OSError), open(self._descriptor, "wb", closefd=False) as connection:
+                connection.write(msgspec.json.encode(report) + b"\n")

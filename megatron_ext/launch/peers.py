@@ -1,89 +1,124 @@
-"""A line between the launchers of a job, through node 0, so that a node that gives up ends the others at once.
+"""Connections between the launchers of a job, so that a node that gives up ends the others at once.
 
-torchrun would have them wait ten minutes for it. The line is a courtesy: a job runs as well without it.
+torchrun would have them wait ten minutes for it. Each launcher connects to node 0 and sends a `Greeting`. Whoever ends
+early sends an `Ending`, which node 0 passes on to all. A message is one line of JSON. A job runs as well without these
+connections, so their errors are ignored.
 """
 
-import json
 import socket
 import threading
 import time
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Literal
 
+import msgspec
+
+from megatron_ext.launch.channel import sendable
 from megatron_ext.launch.nodes import Nodes
-from megatron_ext.signals import FAILED, REFUSED, STOPPED
+from megatron_ext.signals import REFUSED
 
-_LONGEST = 1 << 16
+_LONGEST_REASON = 8192  # in characters
+_LONGEST_LINE = 16 * _LONGEST_REASON  # in bytes, with room for JSON's escapes
 
 
-class Ending(NamedTuple):
-    status: int
+class Greeting(msgspec.Struct, frozen=True, tag=True):
+    """A node's number, and its count of ranks if it restarts them."""
+
+    node: int
+    restartable_ranks: int | None
+
+
+class Ending(msgspec.Struct, frozen=True, tag=True):
+    """Why a job ended early, with the launcher's exit status: failed, refused or stopped."""
+
+    status: Literal[1, 2, 75]
     reason: str
 
 
-class Peers:
-    """`ranks` must be the same on all nodes, unless it is None."""
+_DECODER = msgspec.json.Decoder(Greeting | Ending)
 
-    def __init__(self, nodes: Nodes, ranks: int | None) -> None:
-        self.ending: Ending | None = None  # the first that any node announced
-        self._nodes, self._ranks = nodes, ranks
-        self._links: list[socket.socket] = []
-        self._lock = threading.RLock()
+
+class Peers:
+    """This launcher's connections: on node 0 to all others, and elsewhere to node 0.
+
+    Args:
+        nodes: This node's place in the job.
+        restartable_ranks: With --max-restarts, this node's count of ranks. The job is refused if nodes differ in it.
+
+    Attributes:
+        ending: The first that any node has announced.
+    """
+
+    def __init__(self, nodes: Nodes, restartable_ranks: int | None) -> None:
+        self.ending: Ending | None = None
+        self._nodes = nodes
+        self._restartable_ranks = restartable_ranks
+        self._connections: set[socket.socket] = set()
+        self._changed = threading.Condition()  # guards `ending` and the connections
 
     def start(self) -> None:
-        if self._nodes.count > 1:
-            threading.Thread(target=self._connect if self._nodes.rank else self._serve, daemon=True).start()
+        """Begin to listen in the background."""
+        if self._nodes.rank > 0:
+            threading.Thread(target=self._connect, daemon=True).start()
+        elif self._nodes.count > 1:
+            threading.Thread(target=self._serve, daemon=True).start()
 
     def announce(self, ending: Ending) -> None:
-        with self._lock:
+        """Tell the other nodes, unless an ending is known already."""
+        shortened = Ending(ending.status, sendable(ending.reason)[-_LONGEST_REASON:])
+        with self._changed:
             if self.ending is None:
-                for link in self._links:
-                    _send(link, status=ending.status, reason=ending.reason[-_LONGEST // 8 :])
-                self.ending = ending
+                for connection in self._connections:
+                    _send(connection, shortened)
+                self.ending = ending  # last, as the launcher may exit once it sees this
+                self._changed.notify_all()
 
     def wait(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while self._links and self.ending is None and time.monotonic() < deadline:
-            time.sleep(0.05)
+        """Wait for an ending, as long as there is a node that could send one."""
+        with self._changed:
+            self._changed.wait_for(lambda: self.ending or not self._connections, seconds)
 
     def _serve(self) -> None:
-        both: dict[str, Any] = {"family": socket.AF_INET6, "dualstack_ipv6": True}
-        address = ("", self._nodes.peers_port)
-        with (
-            suppress(OSError),
-            socket.create_server(address, **(both if socket.has_dualstack_ipv6() else {})) as server,
-        ):
+        with suppress(OSError), _server_on(self._nodes.peers_port) as server:
             while True:
-                threading.Thread(target=self._listen, args=(server.accept()[0],), daemon=True).start()
+                connection, _ = server.accept()
+                threading.Thread(target=self._listen, args=(connection,), daemon=True).start()
 
     def _connect(self) -> None:
-        while self.ending is None:
+        while self.ending is None:  # node 0 may start later than this one
             with suppress(OSError):
-                link = socket.create_connection((self._nodes.master_addr, self._nodes.peers_port), 5)
-                link.settimeout(None)
-                _send(link, node=self._nodes.rank, ranks=self._ranks)
-                self._listen(link)
+                connection = socket.create_connection((self._nodes.master_addr, self._nodes.peers_port), timeout=5)
+                connection.settimeout(None)
+                _send(connection, Greeting(self._nodes.rank, self._restartable_ranks))
+                self._listen(connection)
             time.sleep(0.5)
 
-    def _listen(self, link: socket.socket) -> None:
-        with self._lock:
-            self._links.append(link)
-        with link, link.makefile("rb") as lines, suppress(OSError, ValueError, KeyError, TypeError):
-            while message := json.loads(lines.readline(2 * _LONGEST)):
-                self._hear(message)
-        with self._lock:
-            self._links.remove(link)
+    def _listen(self, connection: socket.socket) -> None:
+        """Hear messages until the connection closes, or carries something that is no message."""
+        with self._changed:
+            self._connections.add(connection)
+        with connection, connection.makefile("rb") as lines:
+            with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
+                while True:
+                    self._hear(_DECODER.decode(lines.readline(_LONGEST_LINE)))
+            with self._changed:
+                self._connections.remove(connection)
+                self._changed.notify_all()
 
-    def _hear(self, message: dict[str, Any]) -> None:
-        if "node" in message and message["ranks"] != self._ranks:
-            reason = (
-                f"node {message['node']} differs from node 0. With --max-restarts, all nodes need it and one --nproc."
-            )
+    def _hear(self, message: Greeting | Ending) -> None:
+        if isinstance(message, Ending):
+            self.announce(message)
+        elif message.restartable_ranks != self._restartable_ranks:
+            reason = f"node {message.node} differs from node 0. With --max-restarts, all nodes need it and one --nproc."
             self.announce(Ending(REFUSED, reason))
-        elif "node" not in message and message["status"] in (FAILED, REFUSED, STOPPED):
-            self.announce(Ending(message["status"], str(message["reason"])))
 
 
-def _send(link: socket.socket, **message: Any) -> None:
+def _server_on(port: int) -> socket.socket:
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(("", port))
+
+
+def _send(connection: socket.socket, message: Greeting | Ending) -> None:
     with suppress(OSError):
-        link.sendall(json.dumps(message).encode() + b"\n", socket.MSG_DONTWAIT)
+        connection.sendall(msgspec.json.encode(message) + b"\n", socket.MSG_DONTWAIT)

@@ -9,12 +9,20 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
-from megatron_ext.errors import ConfigError, whole
+from megatron_ext.errors import ConfigError
 from megatron_ext.signals import FINISHED, REFUSED, STOPPED
 
-UNSAVED = ".unsaved"  # `launch` leaves this among its logs if it ended without a checkpoint
+Directives: TypeAlias = Mapping[str, str | None]
+"""Options of sbatch by their long names, without the dashes. A switch has the value None."""
+
+UNSAVED = ".unsaved"
+"""`launch` leaves a file of this name among its logs if it ended without a checkpoint."""
+
+# Since Slurm 22.05, srun takes the CPUs of its task from SRUN_CPUS_PER_TASK, and no longer from the allocation.
 _TRAINING = """\
+[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 logs={logs}
 # The warning reaches `launch` on each node, which has the ranks save and then exits with {stopped}.
 # This shell gets SIGTERM when the job is cancelled or pre-empted, and then Slurm alone decides on a requeue.
@@ -52,96 +60,129 @@ exit $status
 
 @dataclass(frozen=True)
 class Allocation:
-    options: Mapping[str, str | None]  # for sbatch
+    """What a job asks of Slurm.
+
+    Attributes:
+        options: The user's options for sbatch.
+        logs: The folder for the job's output, and for a copy of its script.
+        container_image: An image to run the tasks in, through Pyxis.
+        container_mounts: What the container sees. By default, the current folder.
+    """
+
+    options: Directives
     logs: Path
     container_image: str | None = None
     container_mounts: str | None = None
 
-    def header(self, fixed: Mapping[str, str | None], defaults: Mapping[str, str | None]) -> str:
-        if clash := fixed.keys() & self.options.keys():
-            raise ConfigError(f"the batch script sets --{min(clash)} itself, so it cannot be given through --sbatch.")
-        output = str(self.logs).replace("%", "%%") + ("/%A_%a.out" if "array" in fixed else "/%j.out")
-        options = {"output": output, "open-mode": "append", **defaults, **self.options, **fixed}
-        return (
-            "#!/bin/bash\n"
-            + "".join(_directive(*option) for option in options.items())
-            + f"\ncd {shlex.quote(os.getcwd())} || exit 1\n"
-        )
+    def header(self, fixed: Directives, defaults: Directives) -> str:
+        """The start of a batch script. The user's options may replace `defaults`, but not those that are `fixed`."""
+        clashes = fixed.keys() & self.options.keys()
+        if clashes:
+            raise ConfigError(f"the batch script sets --{min(clashes)} itself, so it cannot be given through --sbatch.")
+        folder = str(self.logs).replace("%", "%%")
+        file_name = "%A_%a.out" if "array" in fixed else "%j.out"
+        options = {"output": f"{folder}/{file_name}", "open-mode": "append", **defaults, **self.options, **fixed}
+        directives = "".join(_directive(name, value) for name, value in options.items())
+        return f"#!/bin/bash\n{directives}\ncd {shlex.quote(os.getcwd())} || exit 1\n"
 
     def srun(self) -> str:
+        """The start of a command that runs on the allocated nodes, in the container if there is one."""
         if not self.container_image:
             if self.container_mounts:
                 raise ConfigError("--container-mounts needs --container-image.")
             return "srun"
-        mounts = self.container_mounts or f"{os.getcwd()}:{os.getcwd()}"
-        options = {"image": self.container_image, "mounts": mounts, "workdir": os.getcwd()}
-        return shlex.join(["srun", *(f"--container-{name}={value}" for name, value in options.items())])
+        here = os.getcwd()
+        mounts = self.container_mounts or f"{here}:{here}"
+        image = self.container_image
+        return shlex.join(
+            ["srun", f"--container-image={image}", f"--container-mounts={mounts}", f"--container-workdir={here}"]
+        )
 
     def megatron_ext(self, words: list[str]) -> str:
-        return shlex.join(["python3" if self.container_image else sys.executable, "-m", "megatron_ext", *words])
+        """The command `megatron-ext WORDS`, on this Python or on the container's."""
+        python = "python3" if self.container_image else sys.executable
+        return shlex.join([python, "-m", "megatron_ext", *words])
 
 
 def _directive(name: str, value: str | None) -> str:
-    """sbatch reads these lines itself: it knows quotes and backslashes, and expands nothing."""
-    if not re.fullmatch(r"[a-z][a-z-]*", name) or re.search(r"[\r\n]", value or ""):
+    """One #SBATCH line. sbatch reads these itself: it knows quotes and backslashes, and expands nothing."""
+    if not re.fullmatch(r"[a-z][a-z-]*", name) or (value and re.search(r"[\r\n]", value)):
         raise ConfigError(f"an sbatch option is a long name, or NAME=VALUE on one line; got {name!r} and {value!r}.")
     if value is None:
         return f"#SBATCH --{name}\n"
-    quoted = value if re.fullmatch(r"[\w@%+=:,./-]+", value) else '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
-    return f"#SBATCH --{name}={quoted}\n"
+    if re.fullmatch(r"[\w@%+=:,./-]+", value):
+        return f"#SBATCH --{name}={value}\n"
+    escaped = value.replace("\\", "\\\\").replace('"', '\\"')
+    return f'#SBATCH --{name}="{escaped}"\n'
 
 
 def training_script(
     allocation: Allocation, nodes: int, launch: list[str], target: list[str], warning_seconds: int, max_requeues: int
 ) -> str:
-    fixed = {
-        "nodes": str(nodes),
-        "ntasks-per-node": "1",
-        "signal": f"USR1@{whole('--warning-seconds', warning_seconds)}",
-    }
-    limit = _seconds(allocation.options.get("time") or "")
+    """A batch script that runs `launch` once on each node, and queues the job again until it is finished.
+
+    Args:
+        allocation: What to ask of Slurm.
+        nodes: How many nodes.
+        launch: The word "launch" and its flags, without --log-dir.
+        target: The script and its arguments.
+        warning_seconds: How long before the time limit the ranks are told to save.
+        max_requeues: How often in a row a failing job is queued again.
+    """
+    limit = _limit_in_seconds(allocation.options.get("time"))
     if limit and limit <= warning_seconds:
         raise ConfigError(
             f"the warning comes {warning_seconds} s before a limit of {limit} s. Lower --warning-seconds."
         )
-    # srun takes the CPUs of its task from this variable, and since Slurm 22.05 no longer from the allocation.
-    cpus = '[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK\n'
     body = _TRAINING.format(
         logs=shlex.quote(str(allocation.logs)),
         srun=allocation.srun(),
         launch=allocation.megatron_ext(launch),
         target=shlex.join(target),
-        max_requeues=whole("--max-requeues", max_requeues, 0),
+        max_requeues=max_requeues,
         finished=FINISHED,
         refused=REFUSED,
         stopped=STOPPED,
         unsaved=UNSAVED,
     )
-    return allocation.header(fixed, {"requeue": None}) + cpus + body
+    fixed = {"nodes": str(nodes), "ntasks-per-node": "1", "signal": f"USR1@{warning_seconds}"}
+    return allocation.header(fixed, defaults={"requeue": None}) + body
 
 
-def _seconds(limit: str) -> int | None:
-    """Slurm's minutes, minutes:seconds or hours:minutes:seconds. None for a limit in days, or none."""
-    if not re.fullmatch(r"\d+(:\d+){0,2}", limit):
+def _limit_in_seconds(limit: str | None) -> int | None:
+    """Read Slurm's "minutes", "minutes:seconds" or "hours:minutes:seconds". None for a limit in days, or none."""
+    if limit is None or not re.fullmatch(r"\d+(:\d+){0,2}", limit):
         return None
     parts = [int(part) for part in limit.split(":")]
-    hours, minutes, seconds = parts if len(parts) == 3 else [0, *parts, 0][:3]
-    return 3600 * hours + 60 * minutes + seconds
+    if len(parts) == 1:
+        return 60 * parts[0]
+    seconds = 0
+    for part in parts:
+        seconds = 60 * seconds + part
+    return seconds
 
 
 def array_script(allocation: Allocation, shares: int, words: list[str]) -> str:
-    header = allocation.header({"array": f"0-{shares - 1}", "nodes": "1", "ntasks": "1"}, {"requeue": None})
-    return f'{header}{_in_place(allocation)}{allocation.megatron_ext(words)} --task "$SLURM_ARRAY_TASK_ID/{shares}"\n'
+    """A job array whose task I runs `megatron-ext WORDS --task I/SHARES`."""
+    fixed = {"array": f"0-{shares - 1}", "nodes": "1", "ntasks": "1"}
+    header = allocation.header(fixed, defaults={"requeue": None})
+    return f'{header}{_single_task(allocation, words)} --task "$SLURM_ARRAY_TASK_ID/{shares}"\n'
 
 
 def join_script(allocation: Allocation, array_job: str, words: list[str]) -> str:
+    """A job that runs `megatron-ext WORDS --join` once all tasks of `array_job` have succeeded."""
     fixed = {"dependency": f"afterok:{array_job}", "kill-on-invalid-dep": "yes", "nodes": "1", "ntasks": "1"}
-    return f"{allocation.header(fixed, {})}{_in_place(allocation)}{allocation.megatron_ext(words)} --join\n"
+    header = allocation.header(fixed, defaults={})
+    return f"{header}{_single_task(allocation, words)} --join\n"
 
 
-def _in_place(allocation: Allocation) -> str:
-    srun = allocation.srun()
-    return "" if srun == "srun" else f'{srun} --cpus-per-task="$SLURM_CPUS_ON_NODE" '
+def _single_task(allocation: Allocation, words: list[str]) -> str:
+    """The command of a job with one task. It runs in the batch shell, unless srun must start a container."""
+    srun = allocation.srun()  # in any case, as it checks the container's options
+    command = allocation.megatron_ext(words)
+    if not allocation.container_image:
+        return command
+    return f'{srun} --cpus-per-task="$SLURM_CPUS_ON_NODE" {command}'
 
 
 def submit(script: str, allocation: Allocation) -> str:
@@ -152,7 +193,7 @@ def submit(script: str, allocation: Allocation) -> str:
         )
     allocation.logs.mkdir(parents=True, exist_ok=True)
     result = subprocess.run(["sbatch", "--parsable"], input=os.fsencode(script), capture_output=True, check=False)
-    job = result.stdout.decode().strip().partition(";")[0]
+    job = result.stdout.decode().strip().partition(";")[0]  # it prints "JOB" or "JOB;CLUSTER"
     if not job.isdigit():
         raise ConfigError(f"Slurm refused the job: {result.stderr.decode(errors='replace').strip()}")
     (allocation.logs / f"{job}.sbatch").write_bytes(os.fsencode(script))

@@ -5,182 +5,261 @@ import selectors
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import FrameType
+
+import msgspec
 
 from megatron_ext import signals
 from megatron_ext.launch import channel, slurm
 from megatron_ext.launch.peers import Ending, Peers
-from megatron_ext.launch.ranks import Rank
-from megatron_ext.launch.torchrun import Job
+from megatron_ext.launch.ranks import Attempt, Failure, FailureKind, Output, Rank
+from megatron_ext.launch.torchrun import LaunchConfig
+from megatron_ext.messages import NOTE, get_logger
+
+log = get_logger(__name__)
 
 _GRACE_SECONDS = 3  # after a failure, for the other ranks to report or print their stacks
-
-
-def _say(message: str) -> None:
-    print(f"megatron-ext: {message}", file=sys.stderr, flush=True)
-
-
-def _prepare_torchrun() -> None:
-    signals.die_with_parent()
-    for number in signals.STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+_POLL_SECONDS = 0.05
+_TORCHRUN_LINES = 15  # of its log, to show where torchrun itself failed
 
 
 class Supervisor:
-    def __init__(self, job: Job, logs: Path) -> None:
-        self.job, self.logs = job, logs
-        self._torchrun_log = logs / f"torchrun-node-{job.nodes.rank}.log"
+    """The launcher of one node. It watches the ranks through their channels, as torchrun tells little about them.
+
+    Args:
+        config: What to run.
+        logs: An existing folder for the logs of the ranks and of torchrun.
+    """
+
+    def __init__(self, config: LaunchConfig, logs: Path) -> None:
+        self.config = config
+        self.logs = logs
+        self._torchrun_log = logs / f"torchrun-node-{config.nodes.rank}.log"
         self._selector = selectors.DefaultSelector()
-        self._ranks: list[Rank] = []  # of the current attempt
-        self._peers = Peers(job.nodes, job.nproc if job.max_restarts else None)
-        self._signals: list[int] = []
-        self._told: set[int] = set()
-        self._failed_at: float | None = None
-        self._heard_at: float | None = None
-        self._asked_for_stacks = False
+        self._attempt = Attempt()
+        self._peers = Peers(config.nodes, restartable_ranks=config.nproc if config.max_restarts else None)
+        self._peer_ended_at: float | None = None
+        self._stop_signals: list[int] = []  # those that the launcher has received
+        self._asked_to_stop: set[int] = set()  # process ids
 
     def run(self) -> int:
-        command = self.job.command()
-        with ExitStack() as stack:
-            long_path = len(tempfile.gettempdir()) > 60  # a socket's path has 107 bytes at most
-            path = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp" if long_path else None)) + "/ranks"
-            server = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
-            server.bind(path)
-            server.listen(self.job.nproc)
+        """Run the job to its end, and return one of the exit statuses in `signals`."""
+        with _unix_server(backlog=self.config.nproc) as server, self._collecting_stop_signals():
             self._selector.register(server, selectors.EVENT_READ)
-            for number in signals.STOP_SIGNALS:
-                stack.callback(signal.signal, number, signal.signal(number, lambda n, _: self._signals.append(n)))
-            inherited = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
-            ours = {channel.VARIABLE: path, signals.STARTED_VARIABLE: str(time.time())}
-            torchrun = subprocess.Popen(
+            torchrun = self._start_torchrun(server.getsockname())
+            try:
+                self._peers.start()
+                while torchrun.poll() is None and self._should_go_on():
+                    self._read_events()
+            finally:
+                torchrun.kill()
+                torchrun.wait()
+                self._attempt.kill()
+                self._read_last_events()
+            return self._conclude(torchrun.returncode)
+
+    @contextmanager
+    def _collecting_stop_signals(self) -> Iterator[None]:
+        def collect(number: int, _frame: FrameType | None) -> None:
+            self._stop_signals.append(number)
+
+        handlers = {number: signal.signal(number, collect) for number in signals.STOP_SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+    def _start_torchrun(self, socket_path: str) -> subprocess.Popen[bytes]:
+        command = self.config.command()
+        # torchrun would read Kubeflow's PET_* variables as flags, beside those that we made of them.
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
+        environment |= command.environment
+        environment[channel.VARIABLE] = socket_path
+        environment[signals.STARTED_VARIABLE] = str(time.time())
+        with self._torchrun_log.open("ab") as output:
+            return subprocess.Popen(
                 command.words,
-                env={**inherited, **command.environment, **ours},
-                stdout=stack.enter_context(self._torchrun_log.open("ab")),
+                env=environment,
+                stdout=output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
                 preexec_fn=_prepare_torchrun,
             )
-            try:
-                self._peers.start()
-                while torchrun.poll() is None and self._attend():
-                    self._read(server, 0.05)
-            finally:
-                torchrun.kill()
-                torchrun.wait()
-                self._kill_ranks()
-                deadline = time.monotonic() + _GRACE_SECONDS
-                while len(self._selector.get_map()) > 1 and time.monotonic() < deadline:
-                    self._read(server, 0.05)
-            return self._status(torchrun.returncode)
 
-    def _read(self, server: socket.socket, seconds: float) -> None:
-        for key, _ in self._selector.select(seconds):
-            if key.fileobj is server:
-                self._admit(server.accept()[0])
-            elif not (key.data.pass_on(key.fd) if isinstance(key.fileobj, int) else key.data.listen()):
-                self._selector.unregister(key.fileobj)
-                os.close(key.fd) if isinstance(key.fileobj, int) else key.data.connection.close()
+    # Hearing from the ranks
+
+    def _read_events(self) -> None:
+        """Wait briefly, and deal with new ranks, their output and their reports."""
+        for key, _ in self._selector.select(_POLL_SECONDS):
+            source = key.fileobj
+            if isinstance(source, socket.socket):
+                connection, _ = source.accept()
+                self._admit(connection)
+            elif isinstance(source, Rank | Output) and not source.read():
+                self._selector.unregister(source)
+                source.close()
+
+    def _read_last_events(self) -> None:
+        """Read until only our own socket is open, or the grace time is over."""
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while len(self._selector.get_map()) > 1 and time.monotonic() < deadline:
+            self._read_events()
 
     def _admit(self, connection: socket.socket) -> None:
         try:
             rank = Rank(connection, self.logs)
-        except (ValueError, OSError):  # it was killed as it connected
+        except (msgspec.DecodeError, ValueError, OSError):  # it was killed as it connected
             connection.close()
             return
-        if any(other.number == rank.number for other in self._ranks) or (self._failed_at and self._all_gone()):
-            _say("\n".join(filter(None, [self._failure_text(), "restarting the job"])))
-            self._ranks, self._failed_at, self._asked_for_stacks = [], None, False
-        self._ranks.append(rank)
-        self._selector.register(connection, selectors.EVENT_READ, rank)
-        for pipe in rank.pipes:
-            self._selector.register(pipe, selectors.EVENT_READ, rank)
+        if self._begins_new_attempt(rank):
+            self._announce_restart()
+            self._attempt = Attempt()
+        self._attempt.ranks.append(rank)
+        self._selector.register(rank, selectors.EVENT_READ)
+        for output in rank.outputs:
+            self._selector.register(output, selectors.EVENT_READ)
 
-    def _all_gone(self) -> bool:
-        return self.job.max_restarts > 0 and not any(rank.alive for rank in self._ranks)
+    def _begins_new_attempt(self, rank: Rank) -> bool:
+        """torchrun does not tell us that it restarts. The first rank of the new attempt does."""
+        if any(other.number == rank.number for other in self._attempt.ranks):
+            return True
+        return self.config.max_restarts > 0 and self._attempt.failed_at is not None and not self._attempt.alive
 
-    def _attend(self) -> bool:
+    def _announce_restart(self) -> None:
+        failure = self._attempt.first_failure()
+        if failure:
+            log.error("megatron-ext: %s\nrestarting the job", self._describe(failure))
+        else:
+            log.log(NOTE, "megatron-ext: restarting the job")
+
+    # Deciding whether the job goes on
+
+    def _should_go_on(self) -> bool:
         """Pass on stop requests and follow up failures. False ends the job now."""
-        if self._signals:
-            if not self._ranks or self._signals.count(signal.SIGINT) > 1:
+        if self._stop_signals:
+            if not self._attempt.ranks or self._stop_signals.count(signal.SIGINT) > 1:
                 return False
-            if not self._told:
-                _say(f"{signal.Signals(self._signals[0]).name}: the ranks will save and stop (Ctrl-C twice kills them)")
-            for rank in (rank for rank in self._ranks if rank.pid not in self._told):
-                self._told.add(rank.pid)
-                rank.send(signal.SIGTERM)
-        if self._peers.ending:
-            self._heard_at = self._heard_at or time.monotonic()
-            if time.monotonic() - self._heard_at > _GRACE_SECONDS:  # the ranks here may have their own to say
-                return False
-        if (first := self._first_failure()) is None or first.report is None:
-            return True
-        self._failed_at = self._failed_at or time.monotonic()
-        if first.timed_out and not self._asked_for_stacks:
-            self._asked_for_stacks = True
-            for rank in self._ranks:
-                rank.send(signal.SIGUSR2)
-        if time.monotonic() - self._failed_at < _GRACE_SECONDS and any(rank.alive for rank in self._ranks):
-            return True
-        if self._signals or first.report.get("final") or not self.job.max_restarts:
+            self._ask_ranks_to_stop()
+        if self._another_node_has_ended():
             return False
-        self._kill_ranks()
+        failure = self._attempt.first_failure()
+        if failure is None:
+            return True
+        return self._follow_up(failure)
+
+    def _ask_ranks_to_stop(self) -> None:
+        if not self._asked_to_stop:
+            name = signal.Signals(self._stop_signals[0]).name
+            log.log(NOTE, "megatron-ext: %s: the ranks will save and stop (Ctrl-C twice kills them)", name)
+        for rank in self._attempt.ranks:
+            if rank.pid not in self._asked_to_stop:
+                self._asked_to_stop.add(rank.pid)
+                rank.send_signal(signal.SIGTERM)
+
+    def _another_node_has_ended(self) -> bool:
+        """True only after the grace time, as the ranks here may have an error of their own to report."""
+        if self._peers.ending is None:
+            return False
+        if self._peer_ended_at is None:
+            self._peer_ended_at = time.monotonic()
+        return time.monotonic() - self._peer_ended_at > _GRACE_SECONDS
+
+    def _follow_up(self, failure: Failure) -> bool:
+        """Give the other ranks the grace time, then end the job or let torchrun restart it. False ends the job."""
+        attempt = self._attempt
+        if attempt.failed_at is None:
+            attempt.failed_at = time.monotonic()
+        if failure.timed_out:
+            attempt.ask_for_stacks()
+        if attempt.alive and time.monotonic() - attempt.failed_at < _GRACE_SECONDS:
+            return True
+        if self._stop_signals or failure.report.final or not self.config.max_restarts:
+            return False
+        attempt.kill()  # ranks that take torchrun's SIGTERM for a request to save would hold up the restart
         return True
 
-    def _kill_ranks(self) -> None:
-        for rank in self._ranks:
-            rank.send(signal.SIGKILL, group=True)
-            rank.send(signal.SIGKILL)
+    # The end
 
-    def _first_failure(self) -> Rank | None:
-        """The earliest cause. Lost connections are effects, and so are the deaths that follow a real error."""
+    def _conclude(self, torchrun_status: int) -> int:
+        """Tell the user, the other nodes and the batch script how the job ended, and return the exit status."""
+        ending = self._own_early_ending(torchrun_status)
+        if ending is None:
+            if not all(report.resumable for report in self._attempt.reports()):
+                self._mark_unsaved()
+            return self._status_of_an_orderly_end()
+        ending = self._agree_with_peers(ending)
+        self._mark_unsaved()
+        log.error("megatron-ext: %s", ending.reason)
+        return ending.status
 
-        def order(rank: Rank) -> tuple[int, float]:
-            return 2 if rank.lost_peer else int(rank.silent), (rank.report or {})["time"]
-
-        return min((rank for rank in self._ranks if rank.failed), key=order, default=None)
-
-    def _failure_text(self) -> str | None:
-        if not (first := self._first_failure()) or not first.report:
-            return None
-        elsewhere = self.job.nodes.count > 1 and first.lost_peer
-        hint = "\nThat is a lost connection: look for the cause on another node." if elsewhere else ""
-        return f"rank {first.number} failed first (log: {first.log_path}):\n{first.report['error']}{hint}"
-
-    def _early_ending(self, code: int) -> Ending | None:
+    def _own_early_ending(self, torchrun_status: int) -> Ending | None:
         """Why this node's ranks did not all end by themselves, if that is so."""
-        first = self._first_failure()
-        report = (first.report if first else None) or {}
-        if self._signals and (not self._ranks or (first and (first.lost_peer or first.silent))):
+        failure = self._attempt.first_failure()
+        cut_off = failure is not None and failure.kind != FailureKind.ERROR
+        if self._stop_signals and (cut_off or not self._attempt.ranks):
             return Ending(signals.STOPPED, "stopped; the ranks ended without reporting a checkpoint")
-        if first and first.lost_peer:
-            self._peers.wait(2 * _GRACE_SECONDS)
-        if text := self._failure_text():
-            return Ending(signals.REFUSED if report["status"] == signals.REFUSED else signals.FAILED, text)
-        if not code:
-            return None
-        lines = self._torchrun_log.read_text(errors="replace").splitlines()[-15:]
-        return Ending(
-            signals.FAILED, "\n".join([f"torchrun ended with status {code} (log: {self._torchrun_log}):", *lines])
-        )
+        if failure:
+            if failure.kind == FailureKind.LOST_PEER:
+                self._peers.wait(2 * _GRACE_SECONDS)  # the node that has the cause may yet announce it
+            if failure.report.status == signals.REFUSED:
+                return Ending(signals.REFUSED, self._describe(failure))
+            return Ending(signals.FAILED, self._describe(failure))
+        if torchrun_status:
+            heading = f"torchrun ended with status {torchrun_status} (log: {self._torchrun_log}):"
+            lines = self._torchrun_log.read_text(errors="replace").splitlines()
+            return Ending(signals.FAILED, "\n".join([heading, *lines[-_TORCHRUN_LINES:]]))
+        return None
 
-    def _status(self, code: int) -> int:
-        reports = [rank.report for rank in self._ranks if rank.report]
-        ending = self._early_ending(code)
-        has_cause = any(rank.failed and not rank.silent and not rank.lost_peer for rank in self._ranks)
-        if ending and self._peers.ending and not has_cause:
-            ending = self._peers.ending
-        elif ending and self.job.nodes.count > 1:
-            self._peers.announce(ending._replace(reason=f"node {self.job.nodes.rank}: {ending.reason}"))
-        if "SLURM_JOB_ID" in os.environ and (ending or not all(report.get("resumable") for report in reports)):
+    def _agree_with_peers(self, own: Ending) -> Ending:
+        """Take another node's ending unless a rank here has an error of its own. Otherwise, announce ours."""
+        failure = self._attempt.first_failure()
+        has_cause = failure is not None and failure.kind == FailureKind.ERROR
+        if self._peers.ending and not has_cause:
+            return self._peers.ending
+        self._peers.announce(Ending(own.status, f"node {self.config.nodes.rank}: {own.reason}"))
+        return own
+
+    def _describe(self, failure: Failure) -> str:
+        text = f"rank {failure.rank.number} failed first (log: {failure.rank.log_path}):\n{failure.report.error}"
+        if self.config.nodes.count > 1 and failure.kind == FailureKind.LOST_PEER:
+            text += "\nThat is a lost connection: look for the cause on another node."
+        return text
+
+    def _status_of_an_orderly_end(self) -> int:
+        statuses = {report.status for report in self._attempt.reports()}
+        if signals.STOPPED in statuses:
+            return signals.STOPPED
+        if self._stop_signals and signals.FINISHED not in statuses:  # a script with a handler of its own has left
+            return signals.STOPPED
+        return signals.FINISHED
+
+    def _mark_unsaved(self) -> None:
+        """Tell the batch script that a requeue would not go on from a new checkpoint."""
+        if "SLURM_JOB_ID" in os.environ:
             with suppress(OSError):
                 (self.logs / slurm.UNSAVED).touch()
-        if ending:
-            _say(ending.reason)
-            return ending.status
-        statuses = {report["status"] for report in reports}
-        stopped = signals.STOPPED in statuses or (bool(self._signals) and signals.FINISHED not in statuses)
-        return signals.STOPPED if stopped else signals.FINISHED
+
+
+@contextmanager
+def _unix_server(backlog: int) -> Iterator[socket.socket]:
+    """A listening socket in a private folder."""
+    parent = tempfile.gettempdir()
+    if len(parent) > 60:  # a socket's path has 107 bytes at most
+        parent = "/tmp"
+    with tempfile.TemporaryDirectory(dir=parent) as folder, socket.socket(socket.AF_UNIX, socket.SOCK_STREAM) as server:
+        server.bind(f"{folder}/ranks")
+        server.listen(backlog)
+        yield server
+
+
+def _prepare_torchrun() -> None:
+    """In the child, before it becomes torchrun: it must die with us, and leave the stop signals to the ranks."""
+    signals.die_with_parent()
+    for number in signals.STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

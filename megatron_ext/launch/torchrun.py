@@ -4,65 +4,115 @@ import os
 import shlex
 import sys
 from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 from megatron_ext.installs import CPU_VARIABLE
-from megatron_ext.launch.nodes import Nodes, route_to
+from megatron_ext.launch.network import Route, route_to_master
+from megatron_ext.launch.nodes import Nodes
+
+RECIPE = "pretrain"
+"""In place of a script: the built-in recipe."""
 
 NODE_VARIABLE = "MEGATRON_EXT_NODE"
+"""Holds "NODE_RANK MASTER_ADDR PORT" for the ranks, where torchrun's own values will not do."""
+
+Mode: TypeAlias = Literal["script", "stock-megatron", "stock-instant"]
+"""How a rank runs the script: as it is, adapted and on its own datasets, or adapted and on ours."""
 
 
 @dataclass(frozen=True)
 class Command:
-    environment: dict[str, str]  # on top of the launcher's own
+    """A command line, and the variables that it gets on top of the launcher's. As a string, it is one for a shell."""
+
+    environment: dict[str, str]
     words: list[str]
 
     def __str__(self) -> str:
-        return shlex.join(["env", *(f"{name}={value}" for name, value in self.environment.items()), *self.words])
+        assignments = [f"{name}={value}" for name, value in self.environment.items()]
+        return shlex.join(["env", *assignments, *self.words])
 
 
 @dataclass(frozen=True)
-class Job:
-    script: str  # a path, or "pretrain"
+class LaunchConfig:
+    """What one node runs.
+
+    Attributes:
+        script: A path, or `RECIPE`.
+        arguments: The script's arguments.
+        nproc: The ranks on this node.
+        cpu: Whether they are CPU ranks.
+        nodes: This node's place in the job.
+        max_restarts: How often the job is restarted after a crash.
+        mode: How each rank runs the script.
+    """
+
+    script: str
     arguments: list[str]
     nproc: int
     cpu: bool = False
     nodes: Nodes = field(default_factory=Nodes)
     max_restarts: int = 0
-    stock: str | None = None  # "megatron" or "instant": adapt a stock script, and whose sample order it gets
+    mode: Mode = "script"
 
     def command(self) -> Command:
-        nodes, (address, interface) = self.nodes, route_to(self.nodes)
-        defaults = {
-            "OMP_NUM_THREADS": "1",
-            "PYTHONUNBUFFERED": "1",
-            **({"GLOO_SOCKET_IFNAME": interface} if interface else {}),
-        }
-        if not any("fsdp" in argument for argument in self.arguments):  # Megatron's FSDP forbids it
-            defaults["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
-        if not self.cpu:
-            defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
-            defaults |= {"NCCL_SOCKET_IFNAME": "=" + interface} if interface and nodes.count > 1 else {}
-        environment = {name: value for name, value in defaults.items() if name not in os.environ}
-        environment |= {CPU_VARIABLE: "1", "CUDA_VISIBLE_DEVICES": "", "TORCHDYNAMO_DISABLE": "1"} if self.cpu else {}
-        environment["PET_SIGNALS_TO_HANDLE"] = "SIGHUP,SIGQUIT"  # stop signals are for the ranks, which take their time
-        options = [f"--nnodes={nodes.count}", f"--nproc-per-node={self.nproc}", f"--max-restarts={self.max_restarts}"]
-        if self.max_restarts:
-            # With a store that outlives them, restarted ranks read their dead peers' addresses from it.
-            environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+        """The torchrun command that starts this node's ranks."""
+        route = route_to_master(self.nodes)
+        words = [sys.executable, "-m", "torch.distributed.run"]
+        words += [f"--nnodes={self.nodes.count}", f"--nproc-per-node={self.nproc}"]
+        words += [f"--max-restarts={self.max_restarts}", *self._rendezvous_flags(route)]
+        words += ["--module", "--", "megatron_ext.cli.rank", self.mode]
+        words += [word.replace("$", "$$") for word in (self.script, *self.arguments)]  # torchrun expands $ templates
+        defaults = {name: value for name, value in self._default_variables(route).items() if name not in os.environ}
+        return Command(defaults | self._fixed_variables(), words)
+
+    @property
+    def _uses_c10d(self) -> bool:
+        """Of torchrun's ways for several nodes to meet, only c10d restarts reliably."""
+        return self.nodes.count > 1 and self.max_restarts > 0
+
+    def _rendezvous_flags(self, route: Route) -> list[str]:
+        nodes = self.nodes
         if nodes.count == 1:
-            options += ["--standalone", "--local-addr=127.0.0.1"]
-        elif not self.max_restarts:
-            options += [
+            return ["--standalone", "--local-addr=127.0.0.1"]
+        if not self._uses_c10d:
+            return [
                 f"--node-rank={nodes.rank}",
                 f"--master-addr={nodes.master_addr}",
                 f"--master-port={nodes.master_port}",
             ]
-        else:
-            # Only c10d restarts reliably. It numbers the nodes as it likes, so each rank is told the user's numbering.
-            options += ["--rdzv-backend=c10d", f"--rdzv-endpoint={nodes.master_addr}:{nodes.master_port}"]
-            options += [f"--rdzv-id=job-{nodes.master_port}", f"--rdzv-conf=is_host={int(nodes.rank == 0)}"]
-            options += [f"--local-addr={address}"] if address else []
-            environment[NODE_VARIABLE] = f"{nodes.rank} {nodes.master_addr} {nodes.store_port}"
-        words = [word.replace("$", "$$") for word in (self.script, *self.arguments)]  # torchrun expands $ templates
-        start = ["--module", "--", "megatron_ext.cli.rank", f"stock-{self.stock}" if self.stock else "script"]
-        return Command(environment, [sys.executable, "-m", "torch.distributed.run", *options, *start, *words])
+        flags = [
+            "--rdzv-backend=c10d",
+            f"--rdzv-endpoint={nodes.master_addr}:{nodes.master_port}",
+            f"--rdzv-id=job-{nodes.master_port}",
+            f"--rdzv-conf=is_host={int(nodes.rank == 0)}",  # given only an address, no node sees itself as the host
+        ]
+        if route.address:
+            flags.append(f"--local-addr={route.address}")
+        return flags
+
+    def _default_variables(self, route: Route) -> dict[str, str]:
+        """The variables that we set unless the user has."""
+        variables = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+        if route.interface:
+            variables["GLOO_SOCKET_IFNAME"] = route.interface
+        if not any("fsdp" in argument for argument in self.arguments):  # Megatron's FSDP forbids it
+            variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+        if not self.cpu:
+            variables["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
+            if route.interface and self.nodes.count > 1:
+                variables["NCCL_SOCKET_IFNAME"] = "=" + route.interface  # without the "=", NCCL takes it as a prefix
+        return variables
+
+    def _fixed_variables(self) -> dict[str, str]:
+        """The variables that we set in any case."""
+        variables: dict[str, str] = {}
+        if self.cpu:
+            variables |= {CPU_VARIABLE: "1", "CUDA_VISIBLE_DEVICES": "", "TORCHDYNAMO_DISABLE": "1"}
+        variables["PET_SIGNALS_TO_HANDLE"] = "SIGHUP,SIGQUIT"  # stop signals are for the ranks, which take their time
+        if self.max_restarts:
+            # With a store that outlives them, restarted ranks read their dead peers' addresses from it.
+            variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+        if self._uses_c10d:
+            # c10d numbers the nodes as it likes, so each rank is told the user's numbering.
+            variables[NODE_VARIABLE] = f"{self.nodes.rank} {self.nodes.master_addr} {self.nodes.store_port}"
+        return variables

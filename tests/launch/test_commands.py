@@ -1,9 +1,12 @@
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import megatron_ext as mx
+from megatron_ext import cli
 from megatron_ext.launch.nodes import Nodes, find_nodes
 from tests.helpers import command
 
@@ -25,6 +28,13 @@ STEP = {"SLURM_STEP_NUM_NODES": "4", "SLURM_NODEID": "2", "SLURM_JOB_ID": "7", "
 )
 def test_nodes_from_the_environment(environment, expected):
     assert find_nodes(None, None, None, None, environment) == expected
+
+
+def test_node_0_is_found_without_scontrol(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    step = {"SLURM_STEP_NUM_NODES": "5", "SLURM_NODEID": "2"}
+    for hosts, first in {"gpu[03-06],cpu1": "gpu03", "gpu[7,9]": "gpu7", "a,b[1-4]": "a"}.items():
+        assert find_nodes(None, None, None, None, {**step, "SLURM_STEP_NODELIST": hosts}).master_addr == first
 
 
 def test_several_tasks_on_a_node_are_refused():
@@ -60,6 +70,16 @@ def test_the_batch_script_has_every_option():
     assert "srun --container-image=i.sqsh" in script
 
 
+def test_the_batch_script_gives_each_node_the_launchers_own_options():
+    Path("s.py").touch()
+    own = "--cpu --nproc 2 --stock --instant-data --max-restarts 3 --master-port 1234"
+    script = command("launch --slurm --dry-run --nodes 4 --time 60 --log-dir logs", own, "s.py --x")[1]
+    (line,) = [line for line in script.replace("\\\n", "").splitlines() if line.startswith("srun")]
+    words = shlex.split(line.removesuffix("&"))
+    on_each_node = cli.parse("launch", words[words.index("launch") + 1 :])
+    assert on_each_node == cli.parse("launch", [*own.split(), "--log-dir", "$logs/$SLURM_JOB_ID", "s.py", "--x"])
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -68,6 +88,11 @@ def test_the_batch_script_has_every_option():
         ("--cpu missing.py", "no script"),
         ("--cpu --partition p s.py", "needs --slurm"),
         ("--cpu --instant-data s.py", "--stock"),
+        ("--cpu --nproc 0 s.py", "--nproc must be a whole number of at least 1"),
+        ("--cpu --max-requeues 5 s.py", "--max-requeues needs --slurm"),
+        ("--slurm --dry-run s.py", "needs --gpus-per-node"),
+        ("--cpu --slurm --dry-run --master-port 65534 s.py", "from 1 to 65533"),
+        ("--cpu --slurm --dry-run --time 0:04:59 s.py", "a limit of 299 s"),
         ("--cpu --slurm --dry-run --time 4 s.py", "--warning-seconds"),
         ("--cpu --slurm --dry-run --sbatch nodes=3 s.py", "sets --nodes itself"),
         (["--cpu", "--slurm", "--dry-run", "--account", "a\nrm x", "s.py"], "on one line"),
@@ -77,3 +102,8 @@ def test_bad_launches_are_named(flags, cause):
     Path("s.py").touch()
     status, output = command("launch", flags)
     assert status == 2 and cause in output
+
+
+def test_the_launcher_loads_no_torch():
+    script = "import sys, megatron_ext.cli.launch, megatron_ext.cli.rank; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

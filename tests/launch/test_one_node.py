@@ -1,5 +1,9 @@
 import json
+import os
+import re
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,10 +37,11 @@ def test_the_first_real_error_is_shown_and_not_its_echoes(failing):
     result = process("launch --cpu --nproc 2 s.py")
     assert result.returncode == 1 and f"rank {failing} failed first" in result.stderr
     assert "ZeroDivisionError" in result.stderr and result.stderr.count("Traceback") == 1
+    assert re.findall(r'File "(.*)"', result.stderr) == ["s.py"], "the launcher's own frames are left out"
 
 
 def test_a_refusal_is_one_line_and_is_not_restarted():
-    Path("s.py").write_text("import megatron_ext as mx\nprint('started')\nmx.Corpus('nowhere')")
+    Path("s.py").write_text("import megatron_ext as mx\nprint('started')\nmx.Corpus('nowhere\\udcff')")  # no UTF-8
     result = process("launch --cpu --max-restarts 2 s.py")
     assert (result.returncode, result.stdout) == (2, "started\n")
     assert "no corpus at" in result.stderr and "Traceback" not in result.stderr
@@ -115,3 +120,11 @@ def test_endings_that_are_no_crash_are_not_restarted(ending, status):
     Path("s.py").write_text(f"import argparse, os\nprint('started')\n{ending}")
     result = process("launch --cpu --max-restarts 1 s.py --unknown")
     assert (result.returncode, result.stdout) == (status, "started\n")
+
+
+def test_a_rank_runs_its_script_without_a_launcher():
+    """As under the command that --dry-run prints."""
+    Path("s.py").write_text(ECHO + "sys.exit(3)")
+    rank = [sys.executable, "-m", "megatron_ext.cli.rank", "script", "s.py", *AWKWARD]
+    assert subprocess.run(rank, env={**os.environ, "RANK": "0"}).returncode == 3
+    assert json.loads(Path("args0.json").read_text()) == AWKWARD
