@@ -1,132 +1,216 @@
 """Kill and signal a run at random moments, changing its ranks at each start: python benchmarks/soak.py [COUNT]
 
 At the end every step must be in metrics.jsonl once, with the samples of an unbroken run. Each step logs a checksum of
-its tokens to show that.
+its tokens to show that. The ranks run this same file, with "train" as its first argument.
 """
 
-import collections
-import os
+import json
 import random
 import signal
-import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import psutil
 
 import megatron_ext as mx
-from megatron_ext.runfolder import metrics
 
-LAYOUTS = [(1, 1, 1), (2, 1, 1), (2, 2, 1), (2, 1, 2), (3, 1, 1)]  # ranks, tensor, pipeline
+if TYPE_CHECKING:  # the ranks import it when they need it, and the driver never does
+    from torch import Tensor, nn
+
+VOCAB_SIZE = 100
+SEQ_LENGTH = 16
+STOPPED = 75
+LONGEST_DELAY = {"start-up": 3, "training": 2, "a save": 0.1}  # seconds from a moment's beginning to the signal
 
 
-def job(folder: str, run: str, steps: str, tensor: str, pipeline: str) -> None:
-    def forward_step(batches: Any, model: Any) -> tuple[Any, Any]:
-        batch = next(batches)
-        checksum = [(batch["tokens"] * (batch["position_ids"] + 1)).sum(), len(batch["tokens"])]
-        losses = model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"])
-        return losses, lambda output: (output.sum(), batch["loss_mask"].sum(), {"checksum": checksum})
+class Ranks(NamedTuple):
+    """How many ranks a start has, and its parallel sizes."""
 
-    data = mx.GPTDataset(mx.Corpus(f"{folder}/corpus"), 16)
+    count: int
+    tensor: int = 1
+    pipeline: int = 1
+
+
+LAYOUTS = [Ranks(1), Ranks(2), Ranks(2, tensor=2), Ranks(2, pipeline=2), Ranks(3)]
+
+
+class Interruption(NamedTuple):
+    """Which signal is sent, to whom, and when."""
+
+    number: signal.Signals
+    target: str
+    moment: str
+
+    @classmethod
+    def draw(cls, rng: random.Random) -> "Interruption":
+        moment = rng.choice(["start-up", "training", "training", "a save", "a save"])
+        number = rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1])
+        return cls(number, rng.choice(["launcher", "a rank", "all"]), moment)
+
+    @property
+    def must_end_as_a_stop(self) -> bool:
+        """A rank that is still starting has no handler yet, so any signal kills it."""
+        starting_rank = self.moment == "start-up" and self.target == "a rank"
+        return self.number != signal.SIGKILL and not starting_rank
+
+    def __str__(self) -> str:
+        return f"{self.number.name} to {self.target} during {self.moment}"
+
+
+def forward_step(batches: Iterator[dict[str, "Tensor"]], model: "nn.Module") -> tuple["Tensor", Callable]:
+    batch = next(batches)
+    checksum = [(batch["tokens"] * (batch["position_ids"] + 1)).sum(), len(batch["tokens"])]
+    losses = model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"])
+    return losses, lambda output: (output.sum(), batch["loss_mask"].sum(), {"checksum": checksum})
+
+
+def train(run: Path, steps: int, tensor: int, pipeline: int) -> None:
+    """What each rank does."""
+    data = mx.GPTDataset(mx.Corpus(run.parent / "corpus"), SEQ_LENGTH)
     plan = mx.Plan(data, mx.BatchSchedule.rampup(6, 18, increment=6, over="600 samples"), f"{steps} steps")
-    world = mx.initialize(mx.Layout(1, tensor=int(tensor), pipeline=int(pipeline)))
-    sizes = {
-        "vocab_size": 100,
-        "max_position_embeddings": 16,
-        "num_layers": 2,
-        "hidden_size": 32,
-        "num_attention_heads": 2,
-    }
-    model = mx.build_gpt(world, **sizes, hidden_dropout=0, attention_dropout=0, use_distributed_optimizer=True)
-    options = {"forward_step": forward_step, "save_interval": 4 if run == "soaked" else None, "keep_checkpoints": 2}
-    for _ in mx.Trainer(
-        world, plan, model, mx.build_optimizer(model, lr=1e-3), directory=f"{folder}/{run}", **options
-    ).run():
+    world = mx.initialize(mx.Layout(1, tensor=tensor, pipeline=pipeline))
+    model = mx.build_gpt(
+        world,
+        vocab_size=VOCAB_SIZE,
+        max_position_embeddings=SEQ_LENGTH,
+        num_layers=2,
+        hidden_size=32,
+        num_attention_heads=2,
+        hidden_dropout=0,
+        attention_dropout=0,
+        use_distributed_optimizer=True,
+    )
+    trainer = mx.Trainer(
+        world,
+        plan,
+        model,
+        mx.build_optimizer(model, lr=1e-3),
+        directory=run,
+        forward_step=forward_step,
+        save_interval=4 if run.name == "soaked" else None,
+        keep_checkpoints=2,
+    )
+    for _ in trainer.run():
         pass
 
 
-def start(folder: Path, run: str, steps: int, layout: tuple[int, int, int]) -> psutil.Popen:
-    launch = ["-m", "megatron_ext", "launch", "--cpu", "--nproc", layout[0], "--log-dir", folder / "logs"]
-    command = [sys.executable, *launch, __file__, "job", folder, run, steps, *layout[1:]]
-    with (folder / "output").open("w") as output:
-        return psutil.Popen([str(word) for word in command], stdout=output, stderr=output)
+class Launcher:
+    """One start of a run, in the background."""
 
+    def __init__(self, run: Path, steps: int, layout: Ranks) -> None:
+        self.run = run
+        self.layout = layout
+        self.output = run.parent / "output"
+        launch = ["-m", "megatron_ext", "launch", "--cpu", "--nproc", layout.count, "--log-dir", run.parent / "logs"]
+        command = [sys.executable, *launch, __file__, "train", run, steps, layout.tensor, layout.pipeline]
+        with self.output.open("w") as output:
+            self.process = psutil.Popen([str(word) for word in command], stdout=output, stderr=output)
 
-def strike(folder: Path, layout: tuple[int, int, int], rng: random.Random) -> tuple[str, str, str]:
-    moment = rng.choice(["start-up", "training", "training", "a save", "a save"])
-    number, target = (
-        rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1]),
-        rng.choice(["launcher", "a rank", "all"]),
-    )
-    launcher, began = start(folder, "soaked", 100_000, layout), time.monotonic()
+    def ranks(self) -> list[psutil.Process]:
+        return [rank for torchrun in self.process.children() for rank in torchrun.children()]
 
-    def ranks() -> list[psutil.Process]:
-        return [rank for torchrun in launcher.children() for rank in torchrun.children()]
-
-    def ready() -> bool:
+    def has_reached(self, moment: str) -> bool:
         if moment == "start-up":
-            return len(ranks()) == layout[0]
-        saving = any(
-            path.stat().st_mtime > launcher.create_time() for path in folder.glob("soaked/checkpoints/*.partial")
-        )
-        return "\nstep " in (folder / "output").read_text() and (moment == "training" or saving)
+            return len(self.ranks()) == self.layout.count
+        if "\nstep " not in self.output.read_text():
+            return False
+        if moment == "training":
+            return True
+        unfinished = self.run.glob("checkpoints/*.partial")  # an earlier start may have left one
+        return any(path.stat().st_mtime > self.process.create_time() for path in unfinished)
 
-    while True:
-        if launcher.poll() is not None or time.monotonic() - began > 180:
-            sys.exit(f"the job did not come up:\n{(folder / 'output').read_text()}")
-        try:
-            if ready():
-                break
-        except (FileNotFoundError, psutil.NoSuchProcess):
-            pass
-        time.sleep(0.02)
-    time.sleep(rng.uniform(0, {"start-up": 3, "training": 2, "a save": 0.1}[moment]))
-    everyone = [launcher, *launcher.children(recursive=True)]
-    for victim in {"launcher": [launcher], "a rank": [rng.choice(ranks())], "all": everyone}[target]:
-        if victim.is_running():
-            os.kill(victim.pid, number)
-    status = launcher.wait(120)
+    def wait_until(self, moment: str) -> None:
+        deadline = time.monotonic() + 180
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(FileNotFoundError, psutil.NoSuchProcess):
+                if self.has_reached(moment):
+                    return
+            time.sleep(0.02)
+        self.fail("the job did not come up")
+
+    def fail(self, reason: str) -> None:
+        sys.exit(f"{reason}:\n{self.output.read_text()}")
+
+
+def survivors(processes: list[psutil.Process]) -> list[psutil.Process]:
+    """Those that are still running after ten seconds."""
     deadline = time.monotonic() + 10
-    while (
-        left := [each for each in everyone if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
-    ) and time.monotonic() < deadline:
+    while True:
+        running = [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+        if not running or time.monotonic() > deadline:
+            return running
         time.sleep(0.1)
-    if left or (number != signal.SIGKILL and status != 75 and (moment != "start-up" or target != "a rank")):
-        sys.exit(
-            f"{number.name} to {target} in {moment}: status {status}, left {left}\n{(folder / 'output').read_text()}"
-        )
-    print(f"{number.name} to {target} during {moment} on {layout}: status {status}", flush=True)
-    return number.name, target, moment
 
 
-def main(count: int) -> None:
-    rng, layout, strikes = random.Random(0), LAYOUTS[0], []
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        with mx.CorpusWriter(folder / "corpus") as writer:
-            for length in range(2, 300):
-                writer.add(np.random.default_rng(length).integers(100, size=length))
-        for _ in range(count):
-            layout = rng.choice([each for each in LAYOUTS if each[0] != layout[0]])
-            strikes.append(strike(folder, layout, rng))
-        steps = metrics.read(folder / "soaked")[-1]["step"] + 5
-        for run in ("soaked", "unbroken"):
-            if start(folder, run, steps, LAYOUTS[0]).wait():
-                raise subprocess.SubprocessError((folder / "output").read_text())
-        soaked, unbroken = (
-            [(r["step"], r["consumed_samples"], r["metrics"], r["loss"]) for r in metrics.read(folder / run)]
-            for run in ("soaked", "unbroken")
-        )
-    if [each[:3] for each in soaked] != [each[:3] for each in unbroken] or len(soaked) != steps:
+def start_and_interrupt(run: Path, layout: Ranks, interruption: Interruption, rng: random.Random) -> None:
+    launcher = Launcher(run, 100_000, layout)
+    launcher.wait_until(interruption.moment)
+    time.sleep(rng.uniform(0, LONGEST_DELAY[interruption.moment]))
+    everyone = [launcher.process, *launcher.process.children(recursive=True)]
+    targets = {"launcher": [launcher.process], "a rank": [rng.choice(launcher.ranks())], "all": everyone}
+    for process in targets[interruption.target]:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(interruption.number)
+    status = launcher.process.wait(120)
+    left = survivors(everyone)
+    if left or (interruption.must_end_as_a_stop and status != STOPPED):
+        launcher.fail(f"{interruption}: status {status}, left {left}")
+    print(f"{interruption} on {layout}: status {status}", flush=True)
+
+
+def finish(run: Path, steps: int) -> None:
+    launcher = Launcher(run, steps, LAYOUTS[0])
+    if launcher.process.wait():
+        launcher.fail(f"the {run.name} run did not finish")
+
+
+def logged_steps(run: Path) -> list[dict]:
+    """The records in metrics.jsonl, without a last line that a kill cut off."""
+    whole_lines = (run / "metrics.jsonl").read_text().split("\n")[:-1]
+    return [json.loads(line) for line in whole_lines]
+
+
+def compare(soaked: list[dict], unbroken: list[dict], steps: int) -> None:
+    def samples(records: list[dict]) -> list[tuple]:
+        return [(record["step"], record["consumed_samples"], record["metrics"]) for record in records]
+
+    if samples(soaked) != samples(unbroken) or len(soaked) != steps:
         sys.exit("the soaked run's steps or samples differ from the unbroken run's")
-    drift = max(abs(a[3] - b[3]) for a, b in zip(soaked, unbroken, strict=True))
-    print(dict(collections.Counter(word for each in strikes for word in each)))
+    drift = max(abs(ours["loss"] - theirs["loss"]) for ours, theirs in zip(soaked, unbroken, strict=True))
     print(f"{steps} steps, each logged once with the unbroken run's samples; losses differ by at most {drift:.1e}")
 
 
+def main(count: int = 30) -> None:
+    rng = random.Random(0)
+    with tempfile.TemporaryDirectory() as folder:
+        soaked = Path(folder, "soaked")
+        unbroken = Path(folder, "unbroken")
+        with mx.CorpusWriter(Path(folder, "corpus")) as writer:
+            for length in range(2, 300):
+                writer.add(np.random.default_rng(length).integers(VOCAB_SIZE, size=length))
+        layout = LAYOUTS[0]
+        counts: Counter[str] = Counter()
+        for _ in range(count):
+            layout = rng.choice([each for each in LAYOUTS if each.count != layout.count])
+            interruption = Interruption.draw(rng)
+            start_and_interrupt(soaked, layout, interruption, rng)
+            counts.update([interruption.number.name, interruption.target, interruption.moment])
+        print(dict(counts))
+        steps = logged_steps(soaked)[-1]["step"] + 5
+        finish(soaked, steps)
+        finish(unbroken, steps)
+        compare(logged_steps(soaked), logged_steps(unbroken), steps)
+
+
 if __name__ == "__main__":
-    job(*sys.argv[2:]) if sys.argv[1:2] == ["job"] else main(int(sys.argv[1]) if sys.argv[1:] else 30)
+    if sys.argv[1:2] == ["train"]:
+        train(Path(sys.argv[2]), *map(int, sys.argv[3:]))
+    else:
+        main(*map(int, sys.argv[1:]))
