@@ -1,33 +1,31 @@
 """megatron-ext merge"""
 
-import argparse
-import os
-from pathlib import Path
+from dataclasses import dataclass
 
-from megatron_ext.corpus.format import DTYPE_CODES
-from megatron_ext.corpus.merge import merge
-from megatron_ext.corpus.reader import Corpus
-from megatron_ext.errors import ConfigError, CorpusError
+from megatron_ext.corpus.format import DtypeName
+from megatron_ext.corpus.merge import merge, open_corpora
+from megatron_ext.errors import ConfigError
+from megatron_ext.options import REQUIRED, Options, argument, option
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prefixes", nargs="*", metavar="PREFIX", help="corpora, or folders of them")
-    parser.add_argument("--input", nargs="+", default=[], metavar="PREFIX", help="the same, under Megatron's name")
-    parser.add_argument("--output-prefix", required=True, help="writes OUTPUT_PREFIX.bin and .idx")
-    parser.add_argument("--dtype", choices=DTYPE_CODES, help="default: one that holds every input")
+@dataclass(frozen=True, kw_only=True)
+class MergeOptions(Options):
+    prefixes: tuple[str, ...] | None = argument(
+        "the corpora to join, in order; a folder stands for all its corpora", default=None, metavar="PREFIX"
+    )
+    input: tuple[str, ...] = option((), "more corpora or folders, under Megatron's name for them", metavar="PREFIX")
+    output_prefix: str = option(REQUIRED, "writes PREFIX.bin and PREFIX.idx", metavar="PREFIX")
+    dtype: DtypeName | None = option(None, "the type of the written tokens (default: one that holds every input)")
 
 
-def _in_folder(folder: str) -> list[str]:
-    """By name. Half of a pair is listed too, so that opening it names the missing half."""
-    found = {str(path.absolute())[:-4] for path in Path(folder).iterdir() if path.suffix in (".bin", ".idx")}
-    if not (prefixes := sorted(found)):
-        raise CorpusError(f"there is no corpus in {folder}.")
-    return prefixes
+OPTIONS = MergeOptions
 
 
-def run(args: argparse.Namespace) -> None:
-    if not (names := [*args.prefixes, *args.input]):
+def run(options: MergeOptions) -> None:
+    names = options.input
+    if options.prefixes:
+        names = options.prefixes + names
+    if not names:
         raise ConfigError("name the corpora to merge.")
-    prefixes = [each for name in names for each in (_in_folder(name) if os.path.isdir(name) else [name])]
-    merged = merge([Corpus(prefix) for prefix in prefixes], args.output_prefix, args.dtype)
+    merged = merge(open_corpora(names), options.output_prefix, options.dtype)
     print(f"{merged.prefix}: {len(merged):,} documents, {merged.num_tokens:,} tokens, {merged.dtype}")

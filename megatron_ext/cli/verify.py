@@ -1,26 +1,35 @@
 """megatron-ext verify"""
 
-import argparse
+from dataclasses import dataclass
 from functools import partial
 
 from megatron_ext.cli import guarded
 from megatron_ext.corpus.reader import Corpus
 from megatron_ext.corpus.verify import verify
-from megatron_ext.errors import whole
+from megatron_ext.options import Options, PositiveInt, argument, option
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prefixes", nargs="+", metavar="PREFIX")
-    parser.add_argument("--vocab-size", type=int, help="refuse tokens beyond it (default: the sidecar's)")
+@dataclass(frozen=True, kw_only=True)
+class VerifyOptions(Options):
+    prefixes: tuple[str, ...] = argument("the corpora to check", metavar="PREFIX")
+    vocab_size: PositiveInt | None = option(
+        None, "refuse tokens outside a vocabulary of this size, not of the size that the sidecar records", metavar="N"
+    )
 
 
-def run(args: argparse.Namespace) -> int:
-    vocab_size = None if args.vocab_size is None else whole("--vocab-size", args.vocab_size)
-    return max(guarded(partial(_check, prefix, vocab_size)) for prefix in args.prefixes)
+OPTIONS = VerifyOptions
+
+
+def run(options: VerifyOptions) -> int:
+    """Check every corpus, even after a damaged one, and return the worst exit status."""
+    statuses = [guarded(partial(_check, prefix, options.vocab_size)) for prefix in options.prefixes]
+    return max(statuses)
 
 
 def _check(prefix: str, vocab_size: int | None) -> None:
     corpus = Corpus(prefix)
     verify(corpus.pair, vocab_size)
-    checked = "index, tokens and checksums" if corpus.pair.sidecar else "index and tokens; no sidecar, so no checksums"
+    checked = "index, tokens and checksums"
+    if corpus.pair.sidecar is None:
+        checked = "index and tokens; no sidecar, so no checksums"
     print(f"{prefix}: OK, {len(corpus):,} documents and {corpus.num_tokens:,} tokens ({checked})")

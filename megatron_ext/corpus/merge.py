@@ -1,42 +1,88 @@
 """Joining corpora of any dialect into one pair in Megatron's."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from megatron_ext.corpus import verify
 from megatron_ext.corpus.format import DTYPE_CODES
+from megatron_ext.corpus.pair import Pair
 from megatron_ext.corpus.reader import Corpus, common_tokenizer
 from megatron_ext.corpus.writer import CorpusWriter
 from megatron_ext.errors import ConfigError, CorpusError
 
 
+def open_corpora(names: Iterable[str]) -> list[Corpus]:
+    """Each name is a prefix, or a folder that stands for all its corpora in the order of their names."""
+    prefixes = []
+    for name in names:
+        if os.path.isdir(name):
+            prefixes += _prefixes_in(name)
+        else:
+            prefixes.append(name)
+    return [Corpus(prefix) for prefix in prefixes]
+
+
+def _prefixes_in(folder: str) -> list[str]:
+    """Half of a pair is listed too, so that opening it names the missing half."""
+    files = [path for path in Path(folder).absolute().iterdir() if path.suffix in (".bin", ".idx")]
+    if not files:
+        raise CorpusError(f"there is no corpus in {folder}.")
+    return sorted({str(path.with_suffix("")) for path in files})
+
+
 def merge(corpora: Sequence[Corpus], prefix: str, dtype: str | None = None) -> Corpus:
-    """The dtype defaults to one that holds all inputs. The tokenizer is recorded only if every input records it."""
+    """Write the documents of all corpora, in order, as one corpus.
+
+    The tokenizer and the end token are recorded only if every input records them.
+
+    Args:
+        corpora: Whole corpora, not parts of them.
+        prefix: Where to write.
+        dtype: The type of the written tokens. The default holds those of every input.
+    """
     tokenizer = common_tokenizer(corpora)
-    end_tokens = {corpus.eod_token for corpus in corpora}
-    if len(end_tokens - {None}) > 1:
-        raise CorpusError(f"the corpora have different end tokens: {end_tokens - {None}}.")
+    if not all(corpus.tokenizer for corpus in corpora):
+        tokenizer = None
+    eod_token = _common_end_token(corpora)
     for corpus in corpora:
         if os.path.realpath(corpus.prefix + ".idx") == os.path.realpath(prefix + ".idx"):
             raise ConfigError(f"{prefix} is both an input and the output. Use another output prefix.")
         if corpus.pair.header.has_modes:
             raise CorpusError(f"{corpus.prefix} is multimodal, and merging would lose its modes.")
     if dtype is None:
-        dtype = np.result_type(*(corpus.dtype for corpus in corpora)).name
-        dtype = dtype if dtype in DTYPE_CODES else "int32"
-    known = all(corpus.tokenizer for corpus in corpora)
-    eod_token = end_tokens.pop() if len(end_tokens) == 1 else None
-    with CorpusWriter(prefix, dtype=dtype, eod_token=eod_token, tokenizer=tokenizer if known else None) as writer:
-        nothing = np.empty(0, np.int64)
+        dtype = _common_dtype(corpora)
+    with CorpusWriter(prefix, dtype=dtype, eod_token=eod_token, tokenizer=tokenizer) as writer:
         for corpus in corpora:
-            verify.check_checksums(corpus.pair)  # or damage would get a fresh, valid checksum
-            for tokens in verify.token_blocks(corpus.pair):
-                writer.extend_tokens(tokens)
-            for lengths in verify.sequence_lengths(corpus.pair):
-                writer.extend_index(lengths, nothing)
-            for counts in verify.sequence_counts(corpus.pair):
-                writer.extend_index(nothing, counts)
+            _append(corpus.pair, writer)
             corpus.close()
     return Corpus(prefix)
+
+
+def _common_end_token(corpora: Sequence[Corpus]) -> int | None:
+    end_tokens = {corpus.eod_token for corpus in corpora}
+    recorded = end_tokens - {None}
+    if len(recorded) > 1:
+        raise CorpusError(f"the corpora have different end tokens: {recorded}.")
+    if None in end_tokens:
+        return None
+    return recorded.pop()
+
+
+def _common_dtype(corpora: Sequence[Corpus]) -> str:
+    """The narrowest that holds all inputs, or int32 if Megatron cannot read that one."""
+    name = np.result_type(*(corpus.dtype for corpus in corpora)).name
+    return name if name in DTYPE_CODES else "int32"
+
+
+def _append(pair: Pair, writer: CorpusWriter) -> None:
+    verify.check_checksums(pair)  # or damage would get a fresh, valid checksum
+    nothing = np.empty(0, np.int64)
+    for tokens in verify.token_blocks(pair):
+        writer.extend_tokens(tokens)
+    for lengths in verify.sequence_lengths(pair):
+        writer.extend_index(lengths, nothing)
+    for counts in verify.sequence_counts(pair):
+        writer.extend_index(nothing, counts)

@@ -1,17 +1,19 @@
 """`Corpus`: the documents of a pair, or a range of them."""
 
 import itertools
+import math
 import operator
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Self, get_args
 
 import numpy as np
-from numpy.typing import NDArray
 
-from megatron_ext.corpus.pair import CHUNK, Pair
+from megatron_ext.corpus.pair import CHUNK, Pair, Tokens
+from megatron_ext.corpus.sidecar import TokenizerRecord
+from megatron_ext.corpus.storage import ReadMode
 from megatron_ext.errors import ConfigError, CorpusError, one_of
 from megatron_ext.files import StrPath
 
@@ -19,98 +21,151 @@ SPLITS = ("train", "validation", "test")
 
 
 class Corpus:
-    """Read PREFIX.bin and PREFIX.idx.
+    """The tokenized documents in PREFIX.bin and PREFIX.idx, as a sequence of NumPy arrays.
 
-    `mode` is "mmap", "pread" (positioned reads, with the index in memory) or "cache" (both files in memory).
-    `warmup` reads both files once, into the page cache.
+    `len(corpus)` counts the documents, and `corpus[i]` is a copy of one document's tokens. Opening reads only a few
+    bytes. A corpus pickles as its path, and a `with` block closes it.
+
+    Args:
+        prefix: The path of the two files without their endings. The path of either file is taken as well.
+        mode: How to read. "mmap" maps both files. "pread" uses positioned reads and keeps the index in memory, for file
+            systems on which mmap is poor. "cache" keeps both files in memory. Memory is filled on first use.
+        warmup: Read both files once now, to bring them into the page cache.
+
+    Attributes:
+        documents: The numbers that this corpus's documents have in the files. After `select` or `split` they need not
+            start at 0.
+        pair: The files, which all parts of a corpus share.
+
+    Raises:
+        CorpusError: The files are missing, cut short or no corpus.
     """
 
-    def __init__(self, prefix: StrPath, *, mode: str = "mmap", warmup: bool = False) -> None:
-        self.pair = Pair(normal_prefix(prefix), one_of("mode", mode, ("mmap", "pread", "cache")))
-        self.documents = range(self.pair.header.documents)  # their numbers in the files
+    def __init__(self, prefix: StrPath, *, mode: ReadMode = "mmap", warmup: bool = False) -> None:
+        one_of("mode", mode, get_args(ReadMode))
+        self.pair = Pair(normal_prefix(prefix), mode)
+        self.documents = range(self.pair.header.documents)
         if warmup:
             self.pair.index.warm_up()
             self.pair.data.warm_up()
 
     @property
     def prefix(self) -> str:
+        """The absolute path of the files, without their endings."""
         return self.pair.prefix
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype[np.number]:
+        """The type in which tokens are stored."""
         return self.pair.header.dtype
 
     @property
     def eod_token(self) -> int | None:
         """The end token, where a sidecar records it."""
-        return self.pair.sidecar.eod_token if self.pair.sidecar else None
+        if self.pair.sidecar is None:
+            return None
+        return self.pair.sidecar.eod_token
 
     @property
-    def tokenizer(self) -> dict[str, Any] | None:
-        """The tokenizer's `name`, `vocab_size` and `digest`, where a sidecar records them."""
-        return self.pair.sidecar.tokenizer if self.pair.sidecar else None
+    def tokenizer(self) -> TokenizerRecord | None:
+        """A dict with the tokenizer's `name`, `vocab_size` and `digest`, where a sidecar records them."""
+        if self.pair.sidecar is None:
+            return None
+        return self.pair.sidecar.tokenizer
 
     @cached_property
     def token_range(self) -> range:
+        """The offsets of this corpus's tokens in the .bin."""
         if len(self) == self.pair.header.documents:
             return range(self.pair.header.tokens)
-        return range(*self.pair.starts(np.array([self.documents.start, self.documents.stop])).tolist())
+        start, stop = self.pair.starts(np.array([self.documents.start, self.documents.stop])).tolist()
+        return range(start, stop)
 
     @property
     def num_tokens(self) -> int:
+        """The tokens in all documents together."""
         return len(self.token_range)
 
     def __len__(self) -> int:
         return len(self.documents)
 
-    def __getitem__(self, index: int) -> NDArray[Any]:
+    def __getitem__(self, index: int) -> Tokens:
         """A document's tokens, as an array of the caller's own."""
-        (start,), (count,) = self.pair.spans(np.array([self._number(index)]))
-        return self.pair.read(int(start), int(count)).copy()
+        starts, lengths = self.pair.spans(np.array([self._number_in_files(index)]))
+        return self.pair.read(int(starts[0]), int(lengths[0])).copy()
 
-    def __iter__(self) -> Iterator[NDArray[Any]]:
+    def __iter__(self) -> Iterator[Tokens]:
         for first in range(self.documents.start, self.documents.stop, CHUNK):
-            starts, counts = self.pair.spans(np.arange(first, min(first + CHUNK, self.documents.stop)))
-            for start, count in zip(starts.tolist(), counts.tolist(), strict=True):
-                yield self.pair.read(start, count).copy()
+            starts, lengths = self.pair.spans(np.arange(first, min(first + CHUNK, self.documents.stop)))
+            for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
+                yield self.pair.read(start, length).copy()
 
-    def sequences(self, index: int) -> list[NDArray[Any]]:
-        """A document as the sequences (sentences, say) in which it was stored."""
-        number = self._number(index)
-        first, last = self.pair.boundaries(np.array([number, number + 1]))
-        starts = self.pair.sequence_starts(np.arange(first, last + 1))
-        return np.split(self[index], starts[1:-1] - starts[0]) if last > first else []
+    def sequences(self, index: int) -> list[Tokens]:
+        """A document as the sequences (sentences, say) in which it was stored.
 
-    def _number(self, index: int) -> int:
-        if isinstance(index, slice):
-            raise TypeError("a Corpus takes one document's number. For a range, use select(start, stop).")
-        if not -len(self) <= operator.index(index) < len(self):
-            raise IndexError(f"{self.prefix} has {len(self)} documents; there is no document {index}.")
-        return self.documents[index]
+        Args:
+            index: The document's number. A negative one counts from the end.
+
+        Returns:
+            The tokens of each sequence.
+        """
+        number = self._number_in_files(index)
+        first, stop = self.pair.boundaries(np.array([number, number + 1]))
+        starts = self.pair.sequence_starts(np.arange(first, stop + 1))
+        if stop <= first:
+            return []
+        return np.split(self[index], starts[1:-1] - starts[0])
 
     def select(self, start: int, stop: int) -> "Corpus":
-        """Documents `start` to `stop` as a corpus that shares this one's files."""
+        """A range of the documents.
+
+        Args:
+            start: The first document to take.
+            stop: The first document to leave out.
+
+        Returns:
+            A corpus that shares this one's files.
+        """
         if not 0 <= start <= stop <= len(self):
             raise ConfigError(f"{self.prefix} has {len(self)} documents; {start} to {stop} lies outside them.")
         part = Corpus.__new__(Corpus)
-        part.pair, part.documents = self.pair, self.documents[start:stop]
+        part.pair = self.pair
+        part.documents = self.documents[start:stop]
         return part
 
     def split(self, shares: str | Sequence[float]) -> tuple["Corpus | None", ...]:
-        """Train, validation and test parts, cut where Megatron cuts them; None for a share of zero."""
-        weights, edges = parse_split(shares), self.split_edges(shares)
-        parts = []
-        for name, weight, (start, stop) in zip(SPLITS, weights, itertools.pairwise(edges), strict=True):
-            if weight and start == stop:
+        """Cut the documents into three ranges, where Megatron cuts them.
+
+        Args:
+            shares: Up to three weights: "969,30,1", "98/1/1" or a list of numbers.
+
+        Returns:
+            The training, validation and test parts. A part whose share is zero is None.
+        """
+        ranges = itertools.pairwise(self.split_edges(shares))
+        parts: list[Corpus | None] = []
+        for name, share, (start, stop) in zip(SPLITS, parse_split(shares), ranges, strict=True):
+            if share == 0:
+                parts.append(None)
+            elif start < stop:
+                parts.append(self.select(start, stop))
+            else:
                 raise ConfigError(
                     f"the split {shares!r} leaves the {name} part of {self.prefix} empty: it has {len(self)} "
                     "documents. Raise that share, or set it to 0."
                 )
-            parts.append(self.select(start, stop) if weight else None)
         return tuple(parts)
 
     def split_edges(self, shares: str | Sequence[float]) -> list[int]:
-        return [0, *(round(edge * len(self)) for edge in itertools.accumulate(parse_split(shares)))]
+        """Where `split` cuts.
+
+        Args:
+            shares: As for `split`.
+
+        Returns:
+            Four document numbers: where each of the three parts starts, and where the last one stops.
+        """
+        return [round(edge * len(self)) for edge in itertools.accumulate(parse_split(shares), initial=0.0)]
 
     def close(self) -> None:
         """Let go of the files. They open again on the next read."""
@@ -123,49 +178,65 @@ class Corpus:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[..., "Corpus"], tuple[object, ...]]:
         return _reopen, (self.prefix, self.pair.mode, self.documents, self.pair.fingerprint)
 
     def __repr__(self) -> str:
         return f"Corpus({self.prefix!r}, documents {self.documents.start} to {self.documents.stop})"
 
+    def _number_in_files(self, index: int) -> int:
+        if isinstance(index, slice):
+            raise TypeError("a Corpus takes one document's number. For a range, use select(start, stop).")
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"{self.prefix} has {len(self)} documents; there is no document {index}.")
+        return self.documents[index]
 
-def _reopen(prefix: str, mode: str, documents: range, fingerprint: str) -> Corpus:
+
+def _reopen(prefix: str, mode: ReadMode, documents: range, fingerprint: str) -> Corpus:
+    """Unpickle a corpus."""
     corpus = Corpus(prefix, mode=mode)
     if corpus.pair.fingerprint != fingerprint:
         raise CorpusError(f"{prefix} changed after the corpus was opened. Open it again.")
     return corpus.select(documents.start, documents.stop)
 
 
-def common_tokenizer(corpora: Iterable[Corpus]) -> dict[str, Any] | None:
-    """The tokenizer that the sidecars record. Corpora from different ones are refused."""
-    found: dict[str, tuple[str, dict[str, Any]]] = {}
-    for corpus in corpora:
-        if corpus.tokenizer:
-            found.setdefault(corpus.tokenizer["digest"], (corpus.prefix, corpus.tokenizer))
-    if len(found) > 1:
-        first, second, *_ = (f"{prefix} ({t['name']}, {t['vocab_size']} tokens)" for prefix, t in found.values())
-        raise CorpusError(f"{first} and {second} come from different tokenizers. Preprocess both with the same one.")
-    return next((tokenizer for _, tokenizer in found.values()), None)
+def common_tokenizer(corpora: Iterable[Corpus]) -> TokenizerRecord | None:
+    """The tokenizer that the sidecars record, if any does. Corpora from different ones are refused."""
+    recorded = [(corpus.prefix, corpus.tokenizer) for corpus in corpora if corpus.tokenizer]
+    if not recorded:
+        return None
+    first_prefix, first = recorded[0]
+    for prefix, tokenizer in recorded:
+        if tokenizer["digest"] != first["digest"]:
+            raise CorpusError(
+                f"{first_prefix} ({first['name']}, {first['vocab_size']} tokens) and "
+                f"{prefix} ({tokenizer['name']}, {tokenizer['vocab_size']} tokens) come from different tokenizers. "
+                "Preprocess both with the same one."
+            )
+    return first
 
 
 def normal_prefix(prefix: StrPath) -> str:
     """The absolute prefix; the path of either file of the pair is taken as well."""
     path = os.path.abspath(prefix)
-    return path[:-4] if path.endswith((".bin", ".idx")) and not os.path.exists(path + ".idx") else path
+    if path.endswith((".bin", ".idx")) and not os.path.exists(path + ".idx"):
+        return path[: -len(".idx")]
+    return path
 
 
 def parse_split(shares: str | Sequence[float]) -> list[float]:
     """Read "969,30,1" or "98/1/1" as three shares that sum to one."""
+    refusal = ConfigError(
+        f'the split {shares!r} must be up to three shares, not negative or all zero, as in "969,30,1".'
+    )
     try:
-        weights = [
-            float(part) for part in (re.split(r"\s*[,/]\s*|\s+", shares.strip()) if isinstance(shares, str) else shares)
-        ]
+        if isinstance(shares, str):
+            weights = [float(word) for word in re.split(r"\s*[,/]\s*|\s+", shares.strip())]
+        else:
+            weights = [float(share) for share in shares]
     except (TypeError, ValueError):
-        weights = []
-    if not 1 <= len(weights) <= 3 or not np.isfinite(sum(weights)) or min(weights) < 0 or not sum(weights):
-        raise ConfigError(
-            f'the split {shares!r} must be up to three shares, not negative or all zero, as in "969,30,1".'
-        )
-    padded = np.array(weights + [0.0] * (3 - len(weights)))
+        raise refusal from None
+    if not 1 <= len(weights) <= len(SPLITS) or min(weights) < 0 or not 0 < sum(weights) < math.inf:
+        raise refusal
+    padded = np.array(weights + [0.0] * (len(SPLITS) - len(weights)))
     return [float(share) for share in padded / padded.sum()]

@@ -1,9 +1,9 @@
 """PREFIX.meta.json: what the .bin and .idx cannot say about themselves."""
 
 import os
-from dataclasses import asdict, dataclass, fields
-from typing import Any, BinaryIO
+from typing import BinaryIO, NotRequired, Self, TypedDict
 
+import msgspec
 import xxhash
 
 from megatron_ext.errors import CorpusError
@@ -12,49 +12,83 @@ from megatron_ext.files import read_record, record_text
 SUFFIX = ".meta.json"
 VERSION = 1
 
+_WINDOWS = 8
+_WINDOW_BYTES = 32 << 10
 
-@dataclass(frozen=True)
-class Sidecar:
+
+class TokenizerRecord(TypedDict):
+    """The tokenizer that made a corpus.
+
+    Attributes:
+        name: A name on Hugging Face's hub, an absolute path, or "bytes".
+        merge_file: The path of GPT-2's merges, if `name` is a vocabulary file.
+        vocab_size: One more than the largest id.
+        digest: A checksum of the vocabulary. It is equal for tokenizers whose ids mean the same.
+    """
+
+    name: str
+    merge_file: NotRequired[str | None]
+    vocab_size: int
+    digest: str
+
+
+class Sidecar(msgspec.Struct, frozen=True, kw_only=True):
+    """The content of the file. Checksums are XXH3-128 and cover a whole file; see also `fingerprint`."""
+
+    version: int = VERSION
     documents: int
     sequences: int
     tokens: int
     dtype: str
     max_token: int | None
-    bin_checksum: str  # XXH3-128
+    bin_checksum: str
     idx_checksum: str
     fingerprint: str
     eod_token: int | None
-    tokenizer: dict[str, Any] | None  # name, vocab_size, digest
+    tokenizer: TokenizerRecord | None
 
     def text(self) -> str:
-        return record_text("sidecar", VERSION, asdict(self))
+        """As it is stored."""
+        return record_text("sidecar", self.version, msgspec.structs.asdict(self))
 
     @classmethod
-    def read(cls, prefix: str) -> "Sidecar | None":
+    def read(cls, prefix: str) -> Self | None:
+        """The sidecar of a pair, if it has one."""
         path = prefix + SUFFIX
         if not os.path.exists(path):
             return None
-        record = read_record(path, "sidecar", VERSION, CorpusError, _KEYS)
-        numbers = all(isinstance(record[key], int | None) for key in ("max_token", "eod_token"))
-        if not numbers or not describes_tokenizer(record["tokenizer"]):
-            raise CorpusError(f"{path} is damaged. Restore it, or delete it to use the pair without one.")
-        return cls(*(record[key] for key in _KEYS))
+        record = read_record(path, "sidecar", VERSION, CorpusError, cls.__struct_fields__)
+        damaged = CorpusError(f"{path} is damaged. Restore it, or delete it to use the pair without one.")
+        try:
+            sidecar = msgspec.convert(record | {"tokenizer": None}, cls)
+        except msgspec.ValidationError:
+            raise damaged from None
+        # Converting this would drop the keys that a user of `CorpusWriter` added.
+        tokenizer = record["tokenizer"]
+        if tokenizer is not None and not is_tokenizer_record(tokenizer):
+            raise damaged
+        return msgspec.structs.replace(sidecar, tokenizer=tokenizer)
 
 
-_KEYS = tuple(field.name for field in fields(Sidecar))
-
-
-def describes_tokenizer(value: object) -> bool:
-    return value is None or (isinstance(value, dict) and {"name", "vocab_size", "digest"} <= value.keys())
+def is_tokenizer_record(value: object) -> bool:
+    """Whether `value` is a dict with the keys that a `TokenizerRecord` needs."""
+    return isinstance(value, dict) and TokenizerRecord.__required_keys__ <= value.keys()
 
 
 def fingerprint(index: BinaryIO, data: BinaryIO) -> str:
-    """A checksum of both sizes and of 8 windows of 32 KiB in each file, so that its cost does not grow."""
-    digest, window = xxhash.xxh3_128(), 1 << 15
+    """A checksum of both sizes and of a few windows in each file, so that its cost does not grow."""
+    digest = xxhash.xxh3_128()
     for file in (index, data):
         size = os.fstat(file.fileno()).st_size
         digest.update(size.to_bytes(8, "little"))
-        starts = range(0, size, window) if size <= 8 * window else ((size - window) * n // 7 for n in range(8))
-        for start in starts:
-            digest.update(os.pread(file.fileno(), window, start))
+        for start in _window_starts(size):
+            digest.update(os.pread(file.fileno(), _WINDOW_BYTES, start))
     return digest.hexdigest()
+
+
+def _window_starts(size: int) -> list[int]:
+    """They cover a small file whole, and spread evenly from end to end of a large one."""
+    if size <= _WINDOWS * _WINDOW_BYTES:
+        return list(range(0, size, _WINDOW_BYTES))
+    last = size - _WINDOW_BYTES
+    return [last * number // (_WINDOWS - 1) for number in range(_WINDOWS)]

@@ -1,68 +1,81 @@
-"""Full passes over a corpus: its structure in flat memory, and the check of every byte."""
+"""Full passes over a corpus, in bounded memory. Each checks all that it yields."""
 
+import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from megatron_ext.corpus.pair import CHUNK, Ints, Pair
+from megatron_ext.corpus.pair import CHUNK, Ints, Pair, Tokens
 from megatron_ext.errors import CorpusError
 from megatron_ext.files import checksum
 
-_TOKENS = 1 << 22
+_BLOCK_TOKENS = 1 << 22
+_INT64_LIMIT = 2**63
+
+
+def verify(pair: Pair, vocab_size: int | None = None) -> None:
+    """Check the checksums, the whole index and every token. `vocab_size` defaults to the sidecar's."""
+    check_checksums(pair)
+    if vocab_size is None and pair.sidecar and pair.sidecar.tokenizer:
+        vocab_size = pair.sidecar.tokenizer["vocab_size"]
+    for _ in itertools.chain(sequence_lengths(pair), sequence_counts(pair), token_blocks(pair, vocab_size)):
+        pass
+
+
+def check_checksums(pair: Pair) -> None:
+    """Compare both files with the sidecar, if there is one."""
+    if pair.sidecar is None:
+        return
+    for file, expected in ((pair.index, pair.sidecar.idx_checksum), (pair.data, pair.sidecar.bin_checksum)):
+        if checksum(file.path) != expected:
+            raise CorpusError(f"{file.path} does not match the checksum in its sidecar: it was damaged or rewritten.")
 
 
 def sequence_lengths(pair: Pair) -> Iterator[Ints]:
-    count = pair.header.sequences
-    for start in range(0, count, CHUNK):
-        lengths = np.diff(pair.sequence_starts(np.arange(start, min(start + CHUNK, count) + 1)))
+    """The tokens in each sequence, a block at a time."""
+    for start in range(0, pair.header.sequences, CHUNK):
+        stop = min(start + CHUNK, pair.header.sequences)
+        lengths = np.diff(pair.sequence_starts(np.arange(start, stop + 1)))
         if lengths.min() < 0:
             raise pair.damaged(f"sequence {start + lengths.argmin()} has a negative length")
         yield lengths
 
 
 def sequence_counts(pair: Pair) -> Iterator[Ints]:
-    count = pair.header.documents
-    for start in range(0, count, CHUNK):
-        counts = np.diff(pair.boundaries(np.arange(start, min(start + CHUNK, count) + 1)))
+    """The sequences in each document, a block at a time."""
+    for start in range(0, pair.header.documents, CHUNK):
+        stop = min(start + CHUNK, pair.header.documents)
+        counts = np.diff(pair.boundaries(np.arange(start, stop + 1)))
         if counts.min() < 0:
             raise pair.damaged(f"document {start + counts.argmin()} ends before it starts")
         yield counts
 
 
-def token_blocks(pair: Pair, vocab_size: int | None = None) -> Iterator[NDArray[Any]]:
-    """All tokens as integers. Positioned reads keep the process small."""
+def token_blocks(pair: Pair, vocab_size: int | None = None) -> Iterator[Tokens]:
+    """All tokens as integers, a block at a time."""
     if pair.header.tokens == 0:
         return
-    reader = Pair(pair.prefix, "pread")
-    for start in range(0, pair.header.tokens, _TOKENS):
-        tokens = reader.read(start, min(_TOKENS, pair.header.tokens - start))
-        whole = tokens.dtype.kind != "f" or (np.floor(tokens) == tokens).all()
-        limit = min(vocab_size or 2**63, 2**63)
-        if not whole or tokens.min() < 0 or tokens.max().item() >= limit:
-            place = int(
-                np.argmax(~((tokens >= 0) & (tokens.astype(np.float64) < limit) & (np.floor(tokens) == tokens)))
-            )
-            document = pair.document_at(np.array([start + place]))[0]
-            rule = f"outside a vocabulary of {vocab_size}" if vocab_size else "which is no token id"
+    limit = _INT64_LIMIT
+    rule = "which is no token id"
+    if vocab_size:
+        limit = min(vocab_size, _INT64_LIMIT)
+        rule = f"outside a vocabulary of {vocab_size}"
+    reader = Pair(pair.prefix, "pread")  # positioned reads keep the process small
+    for start in range(0, pair.header.tokens, _BLOCK_TOKENS):
+        tokens = reader.read(start, min(_BLOCK_TOKENS, pair.header.tokens - start))
+        place = _first_invalid(tokens, limit)
+        if place is not None:
+            (document,) = pair.document_at(np.array([start + place]))
             raise CorpusError(f"{pair.prefix}.bin: document {document} holds {tokens[place]}, {rule}.")
-        yield tokens.astype(np.int64) if tokens.dtype.kind == "f" else tokens
+        if tokens.dtype.kind == "f":
+            tokens = tokens.astype(np.int64)
+        yield tokens
 
 
-def check_checksums(pair: Pair) -> None:
-    if about := pair.sidecar:
-        for file, expected in ((pair.index, about.idx_checksum), (pair.data, about.bin_checksum)):
-            if checksum(file.path) != expected:
-                raise CorpusError(
-                    f"{file.path} does not match the checksum in its sidecar: it was damaged or rewritten."
-                )
-
-
-def verify(pair: Pair, vocab_size: int | None = None) -> None:
-    check_checksums(pair)
-    tokenizer = pair.sidecar and pair.sidecar.tokenizer
-    tokens = token_blocks(pair, vocab_size or (tokenizer["vocab_size"] if tokenizer else None))
-    for blocks in (sequence_lengths(pair), sequence_counts(pair), tokens):
-        for _ in blocks:
-            pass
+def _first_invalid(tokens: Tokens, limit: int) -> int | None:
+    """The place of the first token that is not a whole number from 0 to `limit` - 1."""
+    all_whole = tokens.dtype.kind != "f" or (np.floor(tokens) == tokens).all()
+    if all_whole and tokens.min() >= 0 and float(tokens.max()) < limit:
+        return None
+    valid = (tokens >= 0) & (tokens.astype(np.float64) < limit) & (np.floor(tokens) == tokens)
+    return int(np.argmin(valid))
