@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import webencodings
 import xxhash
 
 from megatron_ext.errors import ConfigError, Error
@@ -19,14 +18,14 @@ StrPath = str | os.PathLike[str]
 
 
 def read_text(path: StrPath) -> str:
-    """A small file of settings, as any editor saves it: UTF-8, or UTF-16 with a byte-order mark."""
+    """A small file of settings, as any editor saves it: UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     try:
-        text, _ = webencodings.decode(Path(path).expanduser().read_bytes(), "utf-8", errors="strict")
+        data = Path(path).expanduser().read_bytes()
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
     except UnicodeError:
         raise ConfigError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    return text
 
 
 def sync(path: StrPath) -> None:

@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Self, get_args
+from typing import Any, Self, get_args
 
 import numpy as np
 
@@ -55,8 +55,8 @@ class Corpus:
         return self.pair.prefix
 
     @property
-    def dtype(self) -> np.dtype[np.number]:
-        """The type in which tokens are stored."""
+    def dtype(self) -> np.dtype[Any]:
+        """The type in which tokens are stored: an integer type or, in some old corpora, a float."""
         return self.pair.header.dtype
 
     @property
