@@ -32,6 +32,7 @@ _MODULES = {
     "mcore.data.provider": ("dataset_provider",),
     "mcore.stock.adapt": ("adapt",),
     "train.trainer": ("Trainer",),
+    "train.loggers": ("Logger",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
@@ -61,6 +62,7 @@ if TYPE_CHECKING:
     from megatron_ext.preprocess.build import build_corpus
     from megatron_ext.step.accumulation import train_step
     from megatron_ext.step.policy import StepPolicy
+    from megatron_ext.train.loggers import Logger
     from megatron_ext.train.trainer import Trainer
 
 __all__ = [
@@ -74,6 +76,7 @@ __all__ = [
     "GPTDataset",
     "LRSchedule",
     "Layout",
+    "Logger",
     "MegatronOrder",
     "NonPipelineScheduler",
     "PipelineScheduler",

@@ -1,6 +1,10 @@
 """The errors that name a mistake in the user's settings or files."""
 
+from collections.abc import Collection
 from numbers import Integral
+from typing import TypeVar
+
+Choice = TypeVar("Choice", bound=str)
 
 
 class Error(Exception):
@@ -32,8 +36,9 @@ def whole(name: str, value: object, minimum: int = 1) -> int:
     return int(value)
 
 
-def one_of(name: str, value: str, choices: tuple[str, ...]) -> str:
+def one_of(name: str, value: str, choices: Collection[Choice]) -> Choice:
     """Return `value` if it is among `choices`, or refuse it."""
-    if value not in choices:
-        raise ConfigError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-    return value
+    for choice in choices:
+        if value == choice:
+            return choice
+    raise ConfigError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

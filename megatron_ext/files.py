@@ -5,7 +5,7 @@ import fcntl
 import json
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -52,7 +52,8 @@ def write_atomically(path: Path, text: str, *, durable: bool = True) -> None:
         partial.unlink(missing_ok=True)
 
 
-def record_text(kind: str, version: int, fields: dict[str, Any]) -> str:
+def record_text(kind: str, version: int, fields: Mapping[str, object]) -> str:
+    """The JSON of a record of ours, which begins with its format and version."""
     return json.dumps({"format": f"megatron_ext.{kind}", "version": version, **fields}, indent=1) + "\n"
 
 
@@ -61,9 +62,21 @@ def read_record(
 ) -> dict[str, Any]:
     """Read a JSON record of ours, of `version` or older, that has all of `keys`."""
     try:
-        with open(path, "rb") as file:
-            record = json.loads(file.read())
-    except (OSError, ValueError, RecursionError) as cause:
+        data = Path(path).read_bytes()
+    except OSError as cause:
+        raise error(f"{path} cannot be read: {cause}") from None
+    record = parse_record(data, path, kind, version, error)
+    for key in keys:
+        if key not in record:
+            raise error(f"{path} is damaged: it lacks {key!r}.")
+    return record
+
+
+def parse_record(data: bytes, path: StrPath, kind: str, version: int, error: type[Error]) -> dict[str, Any]:
+    """The record in the bytes of the file at `path`. A later version raises an `error` with `newer_format` set."""
+    try:
+        record = json.loads(data)
+    except (ValueError, RecursionError) as cause:
         raise error(f"{path} cannot be read: {cause}") from None
     if not isinstance(record, dict) or record.get("format") != f"megatron_ext.{kind}":
         raise error(f"{path} is not a megatron_ext {kind} file.")
@@ -74,8 +87,6 @@ def read_record(
         )
         refusal.newer_format = True
         raise refusal
-    if missing := [key for key in keys if key not in record]:
-        raise error(f"{path} is damaged: it lacks {missing[0]!r}.")
     return record
 
 

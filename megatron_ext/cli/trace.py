@@ -1,73 +1,79 @@
 """megatron-ext trace"""
 
-import argparse
 import json
-from typing import Any
+from dataclasses import asdict, dataclass
+from functools import cache
 
-from megatron_ext.cli import decoding, plan_sources
-from megatron_ext.cli.plan_sources import Found
+from megatron_ext.cli.decoding import DecodingOptions, decode, printable
 from megatron_ext.corpus.reader import Corpus
+from megatron_ext.data.source import Span
+from megatron_ext.dryrun.job import PlannedJob
+from megatron_ext.dryrun.target import TargetOptions, find_job
+from megatron_ext.dryrun.trace import plan_at, trace_document
 from megatron_ext.errors import ConfigError
+from megatron_ext.options import NonNegativeInt, Options, PositiveInt, group, option
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    question = parser.add_mutually_exclusive_group(required=True)
-    question.add_argument("--step", type=int, help="show this step's samples")
-    question.add_argument(
-        "--document", type=int, help="show the steps that hold this document, by its number in the files"
-    )
-    parser.add_argument("--source", help="the document's source, if there are several")
-    parser.add_argument("--decode", action="store_true", help="with --step: show the text")
-    parser.add_argument("--tokenizer", help="for decoding (default: the one in the corpus's sidecar)")
-    parser.add_argument("--merge-file", help="GPT-2's merges; --tokenizer is then its vocabulary file")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    plan_sources.configure(parser)
+@dataclass(frozen=True, kw_only=True)
+class TraceOptions(Options):
+    step: PositiveInt | None = option(None, "show the documents in this step's samples")
+    document: NonNegativeInt | None = option(None, "show the steps that hold this document, by its number in the files")
+    source: str | None = option(None, "with --document: its source, if there are several")
+    decode: bool = option(False, "with --step: show the text")
+    output: DecodingOptions = group(DecodingOptions, "output")
+    job: TargetOptions = group(TargetOptions, "which job")
 
 
-def _step(found: Found, args: argparse.Namespace) -> dict[str, Any]:
-    plan = next((plan() for last, plan in found.earlier if args.step <= last), found.plan)
-    files = {name: Corpus(corpus.prefix) for name, corpus in plan.data.corpora().items()} if args.decode else {}
-    samples = []
-    for position, spans in zip(plan.positions(args.step), plan.documents(args.step), strict=True):
-        parts: list[dict[str, Any]] = [span._asdict() for span in spans]
-        for part, (source, document, start, stop) in zip(parts, spans, strict=True) if args.decode else ():
-            part["text"] = decoding.decode(
-                files[source], files[source][document][start:stop], decoding.DecodingOptions.from_values(vars(args))
-            )
-        samples.append({"position": position, "documents": parts})
-    return {"step": args.step, "samples": samples}
+OPTIONS = TraceOptions
 
 
-def _document(found: Found, args: argparse.Namespace) -> dict[str, Any]:
-    plans = [*((last, plan()) for last, plan in found.earlier), (found.plan.steps, found.plan)]
-    names = list(dict.fromkeys(name for _, plan in plans for name in plan.data.corpora()))
-    source = names[0] if args.source is None and len(names) == 1 else args.source
-    if source not in names:
-        raise ConfigError(f"--source must be one of {names!r:.400}.")
-    steps, first = [], 1
-    for last, plan in plans:
-        if source in plan.data.corpora():
-            steps += [step for step in plan.steps_with(source, args.document) if first <= step <= last]
-        first = last + 1
-    done = found.plan.steps if found.steps_done is None else found.steps_done
-    seen, to_come = [step for step in steps if step <= done], [step for step in steps if step > done]
-    return {"source": source, "document": args.document, "steps": seen, "steps_to_come": to_come}
-
-
-def run(args: argparse.Namespace) -> None:
-    if args.source if args.step is not None else args.decode:
+def run(options: TraceOptions) -> None:
+    if (options.step is None) == (options.document is None):
+        raise ConfigError("give one of --step and --document.")
+    if (options.decode and options.step is None) or (options.source and options.document is None):
         raise ConfigError("--decode goes with --step, and --source with --document.")
-    answer = (_document if args.step is None else _step)(plan_sources.find(args), args)
-    if args.json:
-        print(json.dumps(answer))
-    elif args.step is None:
-        print(f"Steps with document {args.document}: {', '.join(map(str, answer['steps'])) or 'none'}")
-        if answer["steps_to_come"]:
-            print(f"Still to come: {', '.join(map(str, answer['steps_to_come']))}")
-    else:
-        for sample in answer["samples"]:
-            print(f"position {sample['position']}")
-            for part in sample["documents"]:
-                print("  {source}, document {document}, tokens {start} to {stop}".format(**part))
-                if args.decode:
-                    print("    " + decoding.printable(part["text"]).replace("\n", "\n    "))
+    job = find_job(options.job)
+    if options.step is not None:
+        _print_step(job, options.step, options)
+    elif options.document is not None:
+        _print_document(job, options.document, options)
+
+
+def _print_step(job: PlannedJob, step: int, options: TraceOptions) -> None:
+    plan = plan_at(job, step)
+    samples = dict(zip(plan.positions(step), plan.documents(step), strict=True))
+
+    @cache
+    def whole_corpus(source: str) -> Corpus:
+        """Document numbers count from the start of the files, and a source may be a split of them."""
+        return Corpus(plan.data.corpora()[source].prefix)
+
+    def text_of(span: Span) -> str:
+        corpus = whole_corpus(span.source)
+        return decode(corpus, corpus[span.document][span.start : span.stop], options.output)
+
+    def as_json(span: Span) -> dict[str, object]:
+        if options.decode:
+            return {**span._asdict(), "text": text_of(span)}
+        return span._asdict()
+
+    if options.output.json:
+        listed = [{"position": position, "documents": list(map(as_json, spans))} for position, spans in samples.items()]
+        print(json.dumps({"step": step, "samples": listed}))
+        return
+    for position, spans in samples.items():
+        print(f"position {position}")
+        for span in spans:
+            print(f"  {span.source}, document {span.document}, tokens {span.start} to {span.stop}")
+            if options.decode:
+                print("    " + printable(text_of(span)).replace("\n", "\n    "))
+
+
+def _print_document(job: PlannedJob, document: int, options: TraceOptions) -> None:
+    trace = trace_document(job, options.source, document)
+    if options.output.json:
+        print(json.dumps(asdict(trace)))
+        return
+    print(f"Steps with document {document}: {', '.join(map(str, trace.steps)) or 'none'}")
+    if trace.steps_to_come:
+        print(f"Still to come: {', '.join(map(str, trace.steps_to_come))}")

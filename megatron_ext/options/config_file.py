@@ -67,6 +67,12 @@ def as_text(options: Options, leave_out: Collection[str] = ()) -> str:
     return f"{_HEADER}{VERSION}\n{body}"
 
 
+def is_ours(path: Path) -> bool:
+    """Whether `as_text` wrote the file, and not a person."""
+    with path.open("rb") as file:
+        return file.readline(200).startswith(_HEADER.encode())
+
+
 def _plain(value: object) -> object:
     if isinstance(value, tuple):
         return [_plain(item) for item in value]

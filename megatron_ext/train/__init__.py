@@ -1,1 +1,1 @@
-"""The training loop, and the built-in GPT recipe on top of it."""
+"""The training loop and its parts: where a run starts, checkpoints, evaluation, stopping and loggers."""

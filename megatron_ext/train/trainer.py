@@ -1,54 +1,85 @@
 """`Trainer`: the loop."""
 
-import faulthandler
 import math
-import os
-import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import KW_ONLY, asdict, dataclass
-from pathlib import Path
-from typing import Any
 
 from megatron_ext import signals
-from megatron_ext.errors import ConfigError, whole
+from megatron_ext.errors import ConfigError, ResumeError, whole
 from megatron_ext.files import StrPath
 from megatron_ext.loading.loaders import EvaluationSet, build_loaders
 from megatron_ext.mcore.model import chunks
+from megatron_ext.mcore.model.architecture import architecture_of
 from megatron_ext.mcore.optim import optimizer as optimizers
 from megatron_ext.mcore.optim.learning_rate import LearningRate, LRSchedule
+from megatron_ext.mcore.optim.optimizer import MegatronOptimizer
 from megatron_ext.mcore.runtime import backend
 from megatron_ext.mcore.runtime.groups import seed_step
 from megatron_ext.mcore.schedule.calculator import register_microbatch_calculator
-from megatron_ext.mcore.schedule.schedulers import NonPipelineScheduler, PipelineScheduler
+from megatron_ext.mcore.schedule.schedulers import PipelineScheduler
 from megatron_ext.parallel import World
 from megatron_ext.plan import Plan
 from megatron_ext.runfolder.folder import RunFolder
-from megatron_ext.step.metric_sums import mean
+from megatron_ext.runfolder.history import History
 from megatron_ext.step.policy import StepPolicy, by_name
-from megatron_ext.train.reporter import Evaluation, Reporter, StepResult
-from megatron_ext.train.state import RunState
-
-_IMPORTED = time.time()
-_AGREED = ("seed", "eval_interval", "eval_iters", "full_validation", "save_interval", "exit_interval")
+from megatron_ext.train import agreement
+from megatron_ext.train.checkpointer import Checkpointer
+from megatron_ext.train.console import Console
+from megatron_ext.train.evaluation import evaluate
+from megatron_ext.train.loggers import Logger, built_in_loggers
+from megatron_ext.train.restore import restore, restore_weights
+from megatron_ext.train.results import Evaluation, StepResult
+from megatron_ext.train.start import Resume, StartingPoint, WeightsOnly, starting_point
+from megatron_ext.train.state import TrainingState
+from megatron_ext.train.stopping import Stop, Stopper, watchdog
 
 
 @dataclass(eq=False)
 class Trainer:
-    """Trains `model` through `plan`, resuming from `directory` by itself. docs/training.md has the options."""
+    """Trains a model through a plan, and resumes from its run folder by itself.
+
+    Args:
+        world: From `initialize`.
+        plan: The data, the batch sizes and the length of the run. Once the run has begun, this attribute has the
+            batch sizes as they run.
+        model: The chunks from `build_gpt`, or your own in Megatron's `DistributedDataParallel`.
+        optimizer: From `build_optimizer`, or several of those by name.
+        directory: The run folder, for checkpoints and logs. The run resumes from its newest whole checkpoint.
+        load: Another run folder, or one checkpoint. It is used while `directory` has none.
+        finetune: Take only the weights from `load`, and begin at step 1. The plan and the rope base may differ.
+        lr_schedule: Warm-up and decay. Without one, the rate is constant.
+        policy: When to clip and skip; with several optimizers, one for each by name. Without a `clip_norm`, the
+            optimizer's `clip_grad` holds.
+        forward_step: In Megatron's contract, in place of that of the GPT model. All stages then get batches.
+        seed: With the number of a step, it decides that step's dropout.
+        eval_interval: The steps between validations. There is one at the end too, and then the test sets follow.
+        eval_iters: An evaluation takes the first so many global batches of a set, at the final batch size.
+        full_validation: Evaluate on every token of each set instead.
+        save_interval: The steps between checkpoints. A run also saves when it stops or ends.
+        keep_checkpoints: Delete all but so many of the newest checkpoints. By default, none is deleted.
+        exit_interval: Save and stop at each multiple of this step.
+        exit_duration_in_mins: Save and stop after so many minutes, counted from the launcher's start.
+        log_interval: The steps between progress lines. With 0, only warnings are printed.
+        tensorboard_dir: Also write the metrics for TensorBoard, here.
+        num_workers: The processes that read ahead for each reading rank.
+        decrease_batch_size_if_needed: Round the batch sizes still to come down to ones that the layout can run.
+        allow_plan_change: Resume although the consumed part of the plan differs, and accept repeated and missed data.
+        loggers: Further destinations for the run's numbers.
+    """
 
     world: World
     plan: Plan
-    model: Any
-    optimizer: Any
+    model: chunks.Model
+    optimizer: MegatronOptimizer | Mapping[str, MegatronOptimizer]
     _: KW_ONLY
     directory: StrPath | None = None
     load: StrPath | None = None
     finetune: bool = False
     lr_schedule: LRSchedule | None = None
     policy: StepPolicy | Mapping[str, StepPolicy] | None = None
-    forward_step: Callable[..., Any] | None = None
+    forward_step: Callable[..., object] | None = None
     seed: int = 1234
     eval_interval: int | None = None
     eval_iters: int = 10
@@ -62,94 +93,261 @@ class Trainer:
     num_workers: int = 1
     decrease_batch_size_if_needed: bool = False
     allow_plan_change: bool = False
+    loggers: Sequence[Logger] = ()
 
     def __post_init__(self) -> None:
+        self._check_options()
+        self._state = self._initial_state()
+        self._console = Console(self.world.rank, quiet=not self.log_interval)
+        self._stopper = Stopper(self.world)
+        self._checkpointer: Checkpointer | None = None
+        self._loggers: list[Logger] = []
+        self._started = False
+        self.stopped: bool = False
+        """Whether `run` ended before the plan did."""
+
+    @property
+    def step(self) -> int:
+        """The last step that has ended."""
+        return self._state.step
+
+    @property
+    def consumed_samples(self) -> int:
+        """The samples of the steps up to there."""
+        return self._state.consumed_samples
+
+    def run(self) -> Iterator[StepResult]:
+        """Train until the plan ends or a stop is asked for. Leaving the loop by `break` saves nothing.
+
+        Yields:
+            The result of each step, the same on every rank.
+        """
+        with ExitStack() as cleanup:
+            self._start(cleanup)
+            while self.step < self.plan.steps and not self.stopped:
+                result = self._train_step()
+                is_last = self.step == self.plan.steps
+                if is_last or self._is_due(self.eval_interval):
+                    result.evaluations.update(self._evaluate(self._loaders.valid))
+                if is_last:
+                    result.evaluations.update(self._evaluate(self._loaders.test))
+                if self._checkpointer and (is_last or self._is_due(self.save_interval)):
+                    self.save()
+                yield result
+                if self.step < self.plan.steps:
+                    self._stop_if_asked()
+            chunks.gather_weights(self._state.chunks)
+            if signals.state.status is None:
+                signals.state.status = signals.FINISHED
+
+    def request_stop(self) -> None:
+        """Have all ranks save and stop before the next step. One rank may call this alone."""
+        self._stopper.requested = True
+
+    def save(self) -> None:
+        """Save a checkpoint now. All ranks call this, from inside the loop over `run()`."""
+        if self._checkpointer is None:
+            raise ConfigError("saving needs a directory, and a run that has begun.")
+        with watchdog(self.world):
+            for logger in self._loggers:
+                logger.flush()
+            self._checkpointer.save(self._set_learning_rates())
+
+    def restore(self) -> None:
+        """Go back to the newest checkpoint, in the same processes. All ranks call this, from inside the loop."""
+        if self._checkpointer is None:
+            raise ConfigError("going back needs a directory, and a run that has begun.")
+        checkpoint = self._checkpointer.restore_newest()
+        self._loaders.seek(self.consumed_samples)
+        self._start_loggers()
+        self._console.info(f"Went back to {checkpoint.path}: step {self.step}, {self.consumed_samples} samples")
+
+    # One step, and what may follow it.
+
+    def _train_step(self) -> StepResult:
+        state = self._state
+        step = state.step + 1
+        started = time.perf_counter()
+        waited_before = self._loaders.train.seconds_waited
+        with watchdog(self.world):
+            self._calculator.update(state.consumed_samples)
+            lr = self._set_learning_rates()
+            seed_step(self.world, self.seed, step)
+            chunks.set_training(state.chunks, True)
+            output = self._scheduler.forward_backward_step(self._loaders.train)
+            updates = optimizers.update(self.world, state.optimizers, state.policies, step)
+            waited = self._loaders.train.seconds_waited - waited_before
+            seconds, longest_wait = self.world.maximum([time.perf_counter() - started, waited])
+        batch_size = self._calculator.get_current_running_global_batch_size()
+        state.step = step
+        state.consumed_samples += batch_size
+        result = StepResult(
+            step=step,
+            consumed_samples=state.consumed_samples,
+            batch_size=batch_size,
+            loss=math.nan if output.loss is None else output.loss,
+            grad_norm=math.hypot(*(update.grad_norm for update in updates.values())),
+            lr=lr,
+            skipped=next((update.skipped for update in updates.values() if update.skipped), None),
+            tokens_per_second=batch_size * self.plan.seq_length_at(step) / seconds,
+            data_wait_seconds=longest_wait,
+            updates=updates,
+            metrics=output.metrics,
+        )
+        for logger in self._loggers:
+            logger.log_step(result)
+        return result
+
+    def _set_learning_rates(self) -> float:
+        """Set each optimizer's rate for the next step, and return that of the first."""
+        rates = [rate.set(self.consumed_samples) for rate in self._learning_rates]
+        return rates[0]
+
+    def _evaluate(self, sets: Mapping[str, EvaluationSet]) -> dict[str, Evaluation]:
+        evaluations = {}
+        for name, data in sets.items():
+            evaluations[name] = evaluate(self._scheduler, data)
+            for logger in self._loggers:
+                logger.log_evaluation(self.step, name, evaluations[name])
+        return evaluations
+
+    def _is_due(self, interval: int | None) -> bool:
+        return interval is not None and self.step % interval == 0
+
+    def _stop_if_asked(self) -> None:
+        stop = self._stopper.decide(self.exit_duration_in_mins)
+        if stop is None and self._is_due(self.exit_interval):
+            stop = Stop("the exit interval", imposed=False)
+        if stop is None:
+            return
+        if self._checkpointer:
+            self.save()
+        self.stopped = True
+        signals.state.status = signals.STOPPED if stop.imposed else signals.FINISHED
+        signals.state.resumable = self._checkpointer is not None
+        self._console.info(f"Stopped by {stop.reason} after step {self.step}")
+
+    # Start-up. Whatever can refuse the job comes before the first change to the run folder.
+
+    def _check_options(self) -> None:
         for name in ("eval_interval", "save_interval", "keep_checkpoints", "exit_interval"):
             if getattr(self, name) is not None:
                 whole(name, getattr(self, name))
+        whole("log_interval", self.log_interval, 0)
         if self.directory is None and (self.save_interval or self.keep_checkpoints):
             raise ConfigError("save_interval and keep_checkpoints need a directory (--save).")
         if self.finetune and self.load is None:
             raise ConfigError("finetune needs the weights to begin with: give load (--load).")
         if self.exit_duration_in_mins is not None and not self.exit_duration_in_mins > 0:
             raise ConfigError(f"exit_duration_in_mins must be above 0, not {self.exit_duration_in_mins}.")
-        self._chunks = chunks.as_list(self.model)
-        self._optimizers, given = by_name(self.optimizer, self.policy)
-        chunks.check_wrapped(self._chunks)
-        optimizers.check_usable(self._optimizers, saved=bool(self.directory or self.load))
-        self._policies = {name: given.get(name) or StepPolicy() for name in self._optimizers}
-        for name, policy in self._policies.items():
-            policy.clip_norm = (
-                policy.clip_norm or optimizers.members(self._optimizers[name])[0].config.clip_grad or None
-            )
-        self._reporter = Reporter(self.world.rank == 0, whole("log_interval", self.log_interval, 0))
-        folder = None if self.directory is None else RunFolder(self.directory)
-        self._state = RunState(self.world, self._chunks, self._optimizers, self._policies, self._reporter, folder)
-        self._stop_requested = False
-        self.stopped = False  # the last run() ended before the plan did
 
-    @property
-    def step(self) -> int:
-        return self._state.step
-
-    @property
-    def consumed_samples(self) -> int:
-        return self._state.consumed_samples
-
-    def run(self) -> Iterator[StepResult]:
-        """Yield the same result on every rank after each step, until the plan ends or a stop is requested."""
-        with ExitStack() as cleanup:
-            self._start(cleanup)
-            while self.step < self.plan.steps and not self.stopped:
-                self._watch()
-                result = self._train_step()
-                last = self.step == self.plan.steps
-                if last or self._due(self.eval_interval):
-                    result.evaluations.update(self._evaluate(self._loaders.valid))
-                if last:
-                    result.evaluations.update(self._evaluate(self._loaders.test))
-                if self.directory is not None and (last or self._due(self.save_interval)):
-                    self.save()
-                faulthandler.cancel_dump_traceback_later()
-                yield result
-                if not last:
-                    self._stop_if_asked()
-            chunks.gather_weights(self._chunks)
-            signals.state.status = signals.state.status or signals.FINISHED
-
-    def request_stop(self) -> None:
-        """Have all ranks save and stop before the next step. One rank may call this alone."""
-        self._stop_requested = True
-
-    def save(self) -> None:
-        """Save a checkpoint now. All ranks call this, from inside the loop over `run()`."""
-        self._watch()
-        self._state.save(self._rates[0].set(self.consumed_samples), self.keep_checkpoints)
-        faulthandler.cancel_dump_traceback_later()
+    def _initial_state(self) -> TrainingState:
+        model = chunks.as_list(self.model)
+        named, given_policies = by_name(self.optimizer, self.policy)
+        chunks.check_wrapped(model)
+        optimizers.check_usable(named, saved=bool(self.directory or self.load))
+        policies = {}
+        for name, optimizer in named.items():
+            policy = given_policies.get(name, StepPolicy())
+            clip_grad = optimizers.members(optimizer)[0].config.clip_grad
+            if policy.clip_norm is None and clip_grad:
+                policy.clip_norm = clip_grad
+            policies[name] = policy
+        return TrainingState(model, named, policies)
 
     def _start(self, cleanup: ExitStack) -> None:
-        world, plan, state = self.world, self.plan, self._state
-        if state.history is not None:
+        if self._started:
             raise ConfigError("a Trainer runs once. Make a new one to resume.")
         cleanup.enter_context(signals.listening())
-        cleanup.callback(faulthandler.cancel_dump_traceback_later)
-        self._check_positions()
         schedule = self.lr_schedule or LRSchedule(style="constant")
-        schedule.horizons(plan)  # refuse it before the folder is touched
-        batch = world.layout.running_batch(plan.batch, world.data_size, self.decrease_batch_size_if_needed)
-        settings: dict[str, Any] = {"the layout": asdict(world.layout), "the learning-rate schedule": asdict(schedule)}
-        settings |= {
-            "the learning rates": [optimizers.members(each)[0].config.lr for each in self._optimizers.values()]
-        }
-        settings |= {name: getattr(self, name) for name in _AGREED}
+        schedule.horizons(self.plan)
+        chunks.check_positions(self._state.chunks[0], self.plan.seq_length)
+        folder = self._claim_folder(cleanup)
+        self._check_agreement(schedule, folder)
         load = None if self.load is None else RunFolder(self.load)
-        self.plan = plan = state.open(cleanup, plan, batch, settings, load, self.finetune, self.allow_plan_change)
-        chunks.check_replicas(world, self._chunks)
-        self._rates = [LearningRate(schedule, plan, each) for each in self._optimizers.values()]
-        self._first_step = self.step + 1
-        rate = self._rates[0].set(self.consumed_samples)
-        if state.next_lr is not None and not math.isclose(rate, state.next_lr, rel_tol=1e-9):
-            self._reporter.warn(f"the new settings move the next learning rate from {state.next_lr:.4g} to {rate:.4g}.")
+        start = starting_point(self.world, folder, load, self.finetune, self._console)
+        history = self._settle_plan(start)
+        self._started = True
+        self._learning_rates = [LearningRate(schedule, self.plan, each) for each in self._state.optimizers.values()]
+        self._load(start)
+        chunks.check_replicas(self.world, self._state.chunks)
+        self._prepare_steps(cleanup)
+        if folder:
+            self._checkpointer = Checkpointer(
+                self.world, folder, self._state, history, self.keep_checkpoints, self._console
+            )
+            self._checkpointer.take_over(start.checkpoint if isinstance(start, Resume) else None)
+        self._open_loggers(cleanup, folder)
+        self._announce()
+
+    def _claim_folder(self, cleanup: ExitStack) -> RunFolder | None:
+        if self.directory is None:
+            return None
+        folder = RunFolder(self.directory)
+        with self.world.together():
+            if self.world.rank == 0:
+                cleanup.enter_context(folder.claim())
+        return folder
+
+    def _check_agreement(self, schedule: LRSchedule, folder: RunFolder | None) -> None:
+        with self.world.together():
+            description = self.plan.description
+        settings = {
+            "the layout": asdict(self.world.layout),
+            "the learning-rate schedule": asdict(schedule),
+            "the learning rates": [optimizers.members(each)[0].config.lr for each in self._state.optimizers.values()],
+            "seed": self.seed,
+            "eval_interval": self.eval_interval,
+            "eval_iters": self.eval_iters,
+            "full_validation": self.full_validation,
+            "save_interval": self.save_interval,
+            "exit_interval": self.exit_interval,
+        }
+        agreement.check_same_job(self.world, description, architecture_of(self._state.chunks[0]), settings)
+        if folder:
+            agreement.check_shared_folder(self.world, folder)
+
+    def _settle_plan(self, start: StartingPoint) -> History:
+        """Give the plan its batch sizes as they run: the past ones as they were, and the rest for this layout."""
+        world = self.world
+        batch = world.layout.running_batch(self.plan.batch, world.data_size, self.decrease_batch_size_if_needed)
+        if isinstance(start, Resume):
+            manifest = start.checkpoint.manifest
+            step = manifest.step
+            consumed = manifest.consumed_samples
+            history = manifest.history.continued(self.plan.description, batch, consumed, self.allow_plan_change)
+        else:
+            step = consumed = 0
+            history = History.begin(self.plan.description, batch)
+        plan = history.applied_to(self.plan)
+        if step > plan.steps:
+            raise ResumeError(
+                f"the run is at step {step}, past the plan's last step, {plan.steps}. Make the plan longer."
+            )
+        world.layout.check_batch(plan.batch, world.data_size, consumed)
+        self.plan = plan
+        return history
+
+    def _load(self, start: StartingPoint) -> None:
+        if isinstance(start, WeightsOnly):
+            restore_weights(self.world, self._state, start.checkpoint)
+            self._console.info(f"A new run begins with the weights of {start.checkpoint.path}")
+        elif isinstance(start, Resume):
+            restore(self.world, self._state, start.checkpoint)
+            self._console.info(
+                f"Resumed from {start.checkpoint.path}: step {self.step}, {self.consumed_samples} samples"
+            )
+            expected = start.checkpoint.manifest.next_lr
+            rate = self._set_learning_rates()
+            if not math.isclose(rate, expected, rel_tol=1e-9):
+                self._console.warning(
+                    f"the new settings move the next learning rate from {expected:.4g} to {rate:.4g}."
+                )
+
+    def _prepare_steps(self, cleanup: ExitStack) -> None:
+        world = self.world
+        plan = self.plan
+        model = self._state.chunks
         self._calculator = register_microbatch_calculator(
             plan.batch,
             world.layout.micro_batch_size,
@@ -164,115 +362,39 @@ class Trainer:
             eval_iters=self.eval_iters,
             full_validation=self.full_validation,
             num_workers=self.num_workers,
-            vocab_size=chunks.vocab_size(self._chunks[0]),
+            vocab_size=chunks.vocab_size(model[0]),
             every_stage=self.forward_step is not None,
         )
         cleanup.callback(self._loaders.close)
-        cleanup.callback(self._reporter.close)
-        with world.together():
-            board = None if self.tensorboard_dir is None else Path(self.tensorboard_dir)
-            self._reporter.open(state.folder.path if state.folder else None, board, self.step)
-        optimizers.connect_loss_scale(self._chunks, self._optimizers)
-        packed = any(data.masks.reset_attention_mask for data in (plan.data, *plan.valid.values(), *plan.test.values()))
-        kind = PipelineScheduler if world.layout.pipeline > 1 else NonPipelineScheduler
-        varies = packed or self.forward_step is not None
-        self._scheduler = kind(world, self._chunks, self.forward_step, seq_length=None if varies else plan.seq_length)
-        self._announce()
+        optimizers.connect_loss_scale(model, self._state.optimizers)
+        all_data = (plan.data, *plan.valid.values(), *plan.test.values())
+        shapes_vary = self.forward_step is not None or any(data.masks.reset_attention_mask for data in all_data)
+        fixed_length = None if shapes_vary else plan.seq_length
+        self._scheduler = PipelineScheduler(world, model, self.forward_step, seq_length=fixed_length)
 
-    def _check_positions(self) -> None:
-        model = chunks.unwrap(self._chunks[0])
-        learned = getattr(model, "position_embedding_type", None) == "learned_absolute"
-        if learned and model.max_sequence_length < self.plan.seq_length:
-            raise ConfigError(
-                f"seq_length {self.plan.seq_length} exceeds the model's {model.max_sequence_length} positions."
-            )
+    def _open_loggers(self, cleanup: ExitStack, folder: RunFolder | None) -> None:
+        with self.world.together():
+            if self.world.rank == 0:
+                self._loggers = [*built_in_loggers(self.plan, folder, self.log_interval, self.tensorboard_dir)]
+                self._loggers += self.loggers
+        for logger in self._loggers:
+            cleanup.callback(logger.close)
+        self._start_loggers()
+
+    def _start_loggers(self) -> None:
+        with self.world.together():
+            for logger in self._loggers:
+                logger.start(self.step)
 
     def _announce(self) -> None:
-        world, plan, layout = self.world, self.plan, self.world.layout
-        sizes = {"TP": layout.tensor, "PP": layout.pipeline, "DP": world.data_size}
-        sizes |= {
-            name: n for name, n in (("VP", layout.virtual), ("CP", layout.context), ("EP", layout.expert)) if n > 1
-        }
-        chosen = "local" if self._scheduler.config.transformer_impl == "local" else "te"
-        shown = " x ".join(f"{name}={size}" for name, size in sizes.items())
-        self._reporter.say(f"{world.size} {world.device.type} ranks, {shown}; {backend.describe(chosen)}")
-        self._reporter.say(f"{plan.steps} steps, {plan.tokens:,} tokens; global batch {plan.batch}")
-        if self.step == plan.steps:
-            self._reporter.say("The run is finished already")
-
-    def _train_step(self) -> StepResult:
-        state, started, waited = self._state, time.perf_counter(), self._loaders.train.seconds_waited
-        self._calculator.update(state.consumed_samples)
-        size = self._calculator.get_current_running_global_batch_size()
-        rates = [rate.set(state.consumed_samples) for rate in self._rates]
-        seed_step(self.world, self.seed, state.step + 1)
-        self._set_training(True)
-        output = self._scheduler.forward_backward_step(self._loaders.train)
-        updates = optimizers.update(self.world, self._optimizers, self._policies, state.step + 1)
-        state.step, state.consumed_samples = state.step + 1, state.consumed_samples + size
-        seconds, wait = self.world.maximum([time.perf_counter() - started, self._loaders.train.seconds_waited - waited])
-        result = StepResult(
-            step=state.step,
-            consumed_samples=state.consumed_samples,
-            batch_size=size,
-            loss=math.nan if output.loss is None else output.loss,
-            grad_norm=math.hypot(*(update.grad_norm for update in updates.values())),
-            lr=rates[0],
-            skipped=next((update.skipped for update in updates.values() if update.skipped), None),
-            tokens_per_second=size * self.plan.seq_length / seconds,
-            data_wait_seconds=wait,
-            updates=updates,
-            metrics=output.metrics,
-        )
-        tokens_left = self.plan.tokens - state.consumed_samples * self.plan.seq_length
-        self._reporter.step(result, self.plan.steps, tokens_left, state.step == self._first_step)
-        return result
-
-    def _evaluate(self, sets: Mapping[str, EvaluationSet]) -> dict[str, Evaluation]:
-        """It cannot disturb training: each step seeds its own random state, and a set has no cursor."""
-        results = {}
-        self._set_training(False)
-        for name, data in sets.items():
-            iterator, outputs = iter(data), []
-            for count in data.num_microbatches:
-                self._watch()
-                outputs.append(
-                    self._scheduler.forward_backward_step(iterator, forward_only=True, num_microbatches=count)
-                )
-            outputs = [output for output in outputs if output.tokens]
-            tokens = sum(output.tokens for output in outputs)
-            names = {key for output in outputs for key in output.metrics}
-            metrics = {
-                key: mean(sum(o.metrics.get(key, 0) * o.tokens for o in outputs), tokens) for key in sorted(names)
-            }
-            results[name] = Evaluation(
-                mean(sum((o.loss or 0) * o.tokens for o in outputs), tokens), round(tokens), metrics
-            )
-            self._reporter.evaluation(self.step, name, results[name])
-        self._set_training(True)
-        return results
-
-    def _set_training(self, training: bool) -> None:
-        for chunk in self._chunks:
-            if chunk.training != training or chunks.unwrap(chunk).training != training:
-                chunk.train(training)
-
-    def _due(self, interval: int | None) -> bool:
-        return interval is not None and self.step % interval == 0
-
-    def _stop_if_asked(self) -> None:
-        minutes = (time.time() - float(os.environ.get(signals.STARTED_VARIABLE, _IMPORTED))) / 60
-        reason = "the time budget" if minutes >= (self.exit_duration_in_mins or math.inf) else signals.state.reason
-        outside, asked = self.world.maximum([float(reason is not None), float(self._stop_requested)])
-        if outside or asked or self._due(self.exit_interval):
-            if self.directory is not None:
-                self.save()
-            self.stopped, signals.state.status = True, signals.STOPPED if outside else None
-            signals.state.resumable = self.directory is not None
-            reason = next(filter(None, self.world.gather_objects(reason)), "request" if asked else "the exit interval")
-            self._reporter.say(f"Stopped by {reason} after step {self.step}")
-
-    def _watch(self) -> None:
-        """If the next stretch of work outlasts the time-out, print every thread's stack and exit."""
-        with suppress(OSError, ValueError):  # a notebook's stderr has no descriptor
-            faulthandler.dump_traceback_later(self.world.timeout_minutes * 60, exit=True, file=sys.__stderr__ or 2)
+        world = self.world
+        layout = world.layout
+        sizes = [f"TP={layout.tensor}", f"PP={layout.pipeline}", f"DP={world.data_size}"]
+        for name, size in {"VP": layout.virtual, "CP": layout.context, "EP": layout.expert}.items():
+            if size > 1:
+                sizes.append(f"{name}={size}")
+        layers = backend.describe("local" if self._scheduler.config.transformer_impl == "local" else "te")
+        self._console.info(f"{world.size} {world.device.type} ranks, {' x '.join(sizes)}; {layers}")
+        self._console.info(f"{self.plan.steps} steps, {self.plan.tokens:,} tokens; global batch {self.plan.batch}")
+        if self.step == self.plan.steps:
+            self._console.info("The run is finished already")

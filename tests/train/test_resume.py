@@ -5,8 +5,7 @@ import shutil
 import pytest
 
 import megatron_ext as mx
-from megatron_ext.files import digest_of
-from megatron_ext.runfolder.folder import describe_file, read_manifest
+from megatron_ext.runfolder.manifest import FileRecord, Manifest
 from megatron_ext.testing import run_on_ranks
 from tests.helpers import TINY, column, files_in, on_gpus, pretrain, random_documents, records, write_corpus
 from tests.mcore.oracle import MODEL
@@ -197,10 +196,9 @@ def test_a_checkpoint_cannot_run_code(corpus, stopped, tmp_path):
 
     checkpoint = stopped / "checkpoints/step_00000006"
     (checkpoint / ".metadata").write_bytes(pickle.dumps(Payload()))
-    manifest = read_manifest(checkpoint)
-    manifest["files"][".metadata"] = describe_file(checkpoint / ".metadata")
-    header = {"format": "megatron_ext.checkpoint", "version": 1, "digest": digest_of(manifest)}
-    (checkpoint / "manifest.json").write_text(json.dumps(header | manifest))
+    manifest = Manifest.read(checkpoint)
+    manifest.files[".metadata"] = FileRecord.of(checkpoint / ".metadata")
+    manifest.write(checkpoint)
     with pytest.raises(mx.ResumeError, match="which no checkpoint does"):
         pretrain(1, corpus, stopped)
     assert not (tmp_path / "ran").exists()

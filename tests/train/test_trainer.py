@@ -200,8 +200,55 @@ def test_the_time_out_does_not_outlast_a_save(corpus):
         trainer = mx.Trainer(world, small_plan(corpus), model, mx.build_optimizer(model, lr=0.01), directory="run")
         list(trainer.run())
         trainer.world = dataclasses.replace(world, timeout_minutes=0.01)
-        trainer.save()
+        trainer.save()  # nothing is left to write, so it is quick
         time.sleep(1)
         return trainer.step
 
     assert run_on_ranks(train, 1) == [4]
+
+
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        (mx.Layout(pipeline=2), {}),
+        (
+            mx.Layout(),
+            {"bf16": True, "use_distributed_optimizer": True, "overlap_grad_reduce": True, "overlap_param_gather": True},
+        ),
+    ],
+)
+def test_a_live_run_goes_back_to_its_checkpoint_and_repeats_itself(corpus, layout, options):
+    class Recorder(mx.Logger):
+        def __init__(self):
+            self.calls = []
+
+        def start(self, step):
+            self.calls.append(f"from {step}")
+
+        def log_step(self, result):
+            self.calls.append(result.step)
+
+        def close(self):
+            self.calls.append("closed")
+
+    def train():
+        world = mx.initialize(layout)
+        model = mx.build_gpt(world, **MODEL | options | {"hidden_dropout": 0.1})
+        batch = mx.BatchSchedule.rampup(2, 4, increment=2, over="6 samples")
+        plan = mx.Plan(mx.GPTDataset(mx.Corpus(corpus), 16), batch, "6 steps")
+        recorder = Recorder()
+        optimizer = mx.build_optimizer(model, lr=0.01)
+        trainer = mx.Trainer(world, plan, model, optimizer, directory="run", loggers=[recorder])
+        losses = []
+        for result in trainer.run():
+            losses.append(result.loss)
+            if len(losses) == 2:
+                trainer.save()
+            if len(losses) == 5:
+                trainer.restore()
+        return losses, recorder.calls
+
+    (losses, calls), (_, calls_on_rank_1) = run_on_ranks(train, 2)
+    assert losses[5:8] == losses[2:5]
+    assert column("run") == losses[:2] + losses[5:]
+    assert (calls, calls_on_rank_1) == (["from 0", 1, 2, 3, 4, 5, "from 2", 3, 4, 5, 6, "closed"], [])

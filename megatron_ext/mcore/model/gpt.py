@@ -1,26 +1,23 @@
 """`build_gpt`: Megatron's GPT model for this rank, wrapped in Megatron's DDP."""
 
 import dataclasses
-import re
-import zlib
-from typing import Any
+from typing import Any, Literal, get_args
 
-import torch
-from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
-from megatron_ext.data.permutation import derive
 from megatron_ext.errors import ConfigError, one_of, whole
 from megatron_ext.layout import check_multiple
-from megatron_ext.mcore.model.chunks import sharded_weights, unwrap
+from megatron_ext.mcore.model.chunks import Chunk
 from megatron_ext.mcore.model.config import make_config
+from megatron_ext.mcore.model.initial_weights import draw_weights
 from megatron_ext.mcore.runtime import backend as backends
 from megatron_ext.parallel import World
 
-_INIT_ROWS = 1024
+Positions = Literal["learned_absolute", "rope", "none"]
+_OWN_INITIALISATION = {"init_method", "output_layer_init_method", "embedding_init_method"}
 
 
 def build_gpt(
@@ -31,7 +28,7 @@ def build_gpt(
     num_layers: int,
     hidden_size: int,
     num_attention_heads: int,
-    position_embedding_type: str = "learned_absolute",
+    position_embedding_type: Positions = "learned_absolute",
     rotary_base: int = 10000,
     rotary_percent: float = 1.0,
     rope_scaling_factor: float | None = None,
@@ -41,32 +38,49 @@ def build_gpt(
     use_distributed_optimizer: bool = False,
     overlap_grad_reduce: bool = False,
     overlap_param_gather: bool = False,
-    backend: str = "auto",
+    backend: Literal["auto", "te", "local"] = "auto",
     seed: int = 1234,
     **transformer_config: Any,
-) -> list[Any]:
-    """One chunk for each virtual stage. Further keywords go to Megatron's `TransformerConfig`.
+) -> list[Chunk]:
+    """Build this rank's part of a GPT, Llama-style or MoE model.
 
-    The initial weights depend on `seed` alone, not on the layout; nor does the padded vocabulary.
+    Neither the initial weights nor the padded vocabulary depend on the layout.
+
+    Args:
+        world: From `initialize`. Its layout decides which layers and shards this rank holds.
+        vocab_size: The size of the tokenizer's vocabulary.
+        max_position_embeddings: The longest sequence. It binds only with learned positions.
+        num_layers: The transformer layers of the whole model.
+        hidden_size: The width of the model.
+        num_attention_heads: The attention heads in a layer.
+        position_embedding_type: How positions are encoded.
+        rotary_base: The base of rope's frequencies.
+        rotary_percent: The fraction of each head's channels that rope turns.
+        rope_scaling_factor: Scale rope's frequencies by this, as Llama 3 does.
+        swiglu: Use a gated MLP with SiLU, by default about 8/3 of `hidden_size` wide.
+        untie_embeddings_and_output_weights: Give the output layer weights of its own.
+        make_vocab_size_divisible_by: Pad the vocabulary to a multiple of this.
+        use_distributed_optimizer: Lay the gradients out for an optimizer that is spread over the replicas.
+        overlap_grad_reduce: Reduce gradients while the backward pass runs.
+        overlap_param_gather: Gather weights while the forward pass runs. It needs both options above.
+        backend: Whose layers to use. "auto" takes Transformer Engine's if it imports.
+        seed: Decides the initial weights, unless you give an `init_method` of your own.
+        **transformer_config: Further fields of Megatron's `TransformerConfig`, such as `bf16` or `num_moe_experts`.
+
+    Returns:
+        One chunk for each virtual pipeline stage, each in Megatron's `DistributedDataParallel`.
     """
     layout = world.layout
-    one_of("position_embedding_type", position_embedding_type, ("learned_absolute", "rope", "none"))
-    multiple = whole("make_vocab_size_divisible_by", make_vocab_size_divisible_by)
-    padded = -(-whole("vocab_size", vocab_size) // multiple) * multiple
-    check_multiple(
-        padded, "the padded vocabulary (see make_vocab_size_divisible_by)", layout.tensor, "the tensor-parallel size"
-    )
+    one_of("position_embedding_type", position_embedding_type, get_args(Positions))
+    padded_vocab_size = _pad_vocabulary(vocab_size, make_vocab_size_divisible_by, layout.tensor)
     chosen = backends.choose(backend, fp8=bool(transformer_config.get("fp8")), context_parallel=layout.context > 1)
-    sizes = {"num_layers": num_layers, "hidden_size": hidden_size, "num_attention_heads": num_attention_heads}
-    config = make_config(
-        world, chosen, swiglu, {**{name: whole(name, n) for name, n in sizes.items()}, **transformer_config}
-    )
-    if position_embedding_type == "rope" and int(config.kv_channels * rotary_percent) % 2:
-        raise ConfigError(
-            f"rope turns pairs, so rotary_percent of a head's {config.kv_channels} channels must be even."
-        )
-    if rope_scaling_factor is not None and not (position_embedding_type == "rope" and rope_scaling_factor >= 1):
-        raise ConfigError("rope_scaling_factor is 1 or more, and needs the position embedding 'rope'.")
+    sizes = {
+        "num_layers": whole("num_layers", num_layers),
+        "hidden_size": whole("hidden_size", hidden_size),
+        "num_attention_heads": whole("num_attention_heads", num_attention_heads),
+    }
+    config = make_config(layout, chosen, swiglu, sizes | transformer_config)
+    _check_rope(config, position_embedding_type, rotary_percent, rope_scaling_factor)
     if overlap_param_gather and not (use_distributed_optimizer and overlap_grad_reduce):
         raise ConfigError("overlap_param_gather needs use_distributed_optimizer and overlap_grad_reduce.")
     ddp_config = DistributedDataParallelConfig(
@@ -81,7 +95,7 @@ def build_gpt(
         model = GPTModel(
             config,
             backends.block_spec(config, chosen, vp_stage),
-            vocab_size=padded,
+            vocab_size=padded_vocab_size,
             max_sequence_length=whole("max_position_embeddings", max_position_embeddings),
             pre_process=world.is_first_stage and stage == 0,
             post_process=world.is_last_stage and stage == layout.virtual - 1,
@@ -93,38 +107,38 @@ def build_gpt(
             rope_scaling_factor=rope_scaling_factor,
             vp_stage=vp_stage,
         ).to(world.device)
-        model.unpadded_vocab_size, model.rotary_scaling = vocab_size, rope_scaling_factor or False
-        if not {"init_method", "output_layer_init_method", "embedding_init_method"} & transformer_config.keys():
-            _initialize(model, whole("seed", seed, 0))
-        wrapped = Float16Module(config, model) if config.fp16 or config.bf16 else model
-        chunks.append(
-            DistributedDataParallel(config, dataclasses.replace(ddp_config), wrapped, disable_bucketing=stage > 0)
-        )
-        chunks[-1].broadcast_params()
+        # Megatron's model keeps neither of these two, and the architecture needs them.
+        model.unpadded_vocab_size = vocab_size
+        model.rotary_scaling = rope_scaling_factor or False
+        if not _OWN_INITIALISATION & transformer_config.keys():
+            draw_weights(model, whole("seed", seed, 0))
+        chunks.append(_wrap(model, ddp_config, is_first_chunk=stage == 0))
     return chunks
 
 
-@torch.no_grad()
-def _initialize(model: Any, seed: int) -> None:
-    """Draw every matrix from Megatron's distributions, seeded by its checkpoint name and its place in the whole."""
-    config = unwrap(model).config
-    for entry in nested_values(sharded_weights(model)):
-        for shard in nested_values([entry.build() if isinstance(entry, ShardedTensorFactory) else entry]):
-            if isinstance(shard, ShardedTensor) and shard.data.dim() == 2:
-                init = config.init_method
-                if re.search(r"(linear_proj|linear_fc2)\.weight$", shard.key):
-                    init = config.output_layer_init_method
-                elif shard.key.startswith("embedding."):
-                    init = config.embedding_init_method
-                _draw(shard, init, derive(seed, zlib.crc32(shard.key.encode()), *shard.global_offset[:-2]))
+def _pad_vocabulary(vocab_size: int, multiple: int, tensor_size: int) -> int:
+    """Megatron pads by the tensor-parallel size too, and then the loss changes with the layout."""
+    multiple = whole("make_vocab_size_divisible_by", multiple)
+    padded = -(-whole("vocab_size", vocab_size) // multiple) * multiple
+    name = "the padded vocabulary (see make_vocab_size_divisible_by)"
+    check_multiple(padded, name, tensor_size, "the tensor-parallel size")
+    return padded
 
 
-def _draw(shard: Any, init: Any, key: int) -> None:
-    (top, left), (rows, columns) = shard.global_offset[-2:], shard.data.shape
-    for start in range(top - top % _INIT_ROWS, top + rows, _INIT_ROWS):
-        block = torch.empty(
-            min(_INIT_ROWS, shard.global_shape[-2] - start), shard.global_shape[-1], device=shard.data.device
+def _check_rope(config: TransformerConfig, positions: Positions, percent: float, scaling: float | None) -> None:
+    if positions == "rope" and int(config.kv_channels * percent) % 2:
+        raise ConfigError(
+            f"rope turns pairs, so rotary_percent of a head's {config.kv_channels} channels must be even."
         )
-        init(block, generator=torch.Generator(block.device).manual_seed(derive(key, start) >> 1))
-        low, high = max(start, top), min(start + _INIT_ROWS, top + rows)
-        shard.data.detach()[low - top : high - top] = block[low - start : high - start, left : left + columns]
+    if scaling is not None and not (positions == "rope" and scaling >= 1):
+        raise ConfigError("rope_scaling_factor is 1 or more, and needs the position embedding 'rope'.")
+
+
+def _wrap(model: GPTModel, ddp_config: DistributedDataParallelConfig, is_first_chunk: bool) -> Chunk:
+    config = model.config
+    if config.fp16 or config.bf16:
+        model = Float16Module(config, model)
+    own_config = dataclasses.replace(ddp_config)  # the wrapper writes its bucket size into it
+    chunk = DistributedDataParallel(config, own_config, model, disable_bucketing=not is_first_chunk)
+    chunk.broadcast_params()
+    return chunk

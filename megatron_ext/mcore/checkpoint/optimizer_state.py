@@ -1,0 +1,97 @@
+"""An optimizer's state as a checkpoint holds it: sharded tensors, and a few counters.
+
+One of Megatron's optimizers is a chain of members, such as one for the dense weights and one for the experts. Each
+member wraps an inner optimizer from torch, Apex or Transformer Engine.
+"""
+
+from collections.abc import MutableMapping
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict
+from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig
+
+from megatron_ext.mcore.model.chunks import Chunk, checkpoint_metadata, sharded_weights
+from megatron_ext.mcore.optim.optimizer import members
+from megatron_ext.mcore.runtime.workarounds import fill_adam_state, is_torch_adam
+from megatron_ext.parallel import World
+from megatron_ext.runfolder.manifest import OptimizerCounters
+
+
+def model_state(chunks: list[Chunk], stacked: bool = True) -> ShardedStateDict:
+    """The weights of all chunks."""
+    return {f"model{number}": sharded_weights(chunk, stacked) for number, chunk in enumerate(chunks)}
+
+
+def active_members(optimizer: MegatronOptimizer) -> list[MegatronOptimizer]:
+    """The members that have parameters on this pipeline stage."""
+    return [member for member in members(optimizer) if _parameter_count(member)]
+
+
+def member_state(member: MegatronOptimizer, chunks: list[Chunk], stacked: bool, *, loading: bool) -> ShardedStateDict:
+    """The member's state, which is created first if it has not stepped yet."""
+    fill_adam_state(member.optimizer)
+    if member.init_state_fn is None:
+        member.init_state_fn = _fill_momentum
+    if loading and is_torch_adam(member.optimizer):
+        for holder in _step_holders(member):
+            holder["step"] = torch.tensor(1.0)  # Megatron drops a count of 0, and torch then misses it
+    if not loading and not member.optimizer.state:
+        member.init_state_fn(member.optimizer, member.config)
+    return member.sharded_state_dict(model_state(chunks, stacked), is_loading=loading, metadata=checkpoint_metadata())
+
+
+def counters_of(world: World, optimizer: MegatronOptimizer, chunks: list[Chunk]) -> OptimizerCounters:
+    """A collective, since a stage may hold none of the optimizer's parameters."""
+    steps = [float(holder.get("step", 0)) for member in active_members(optimizer) for holder in _step_holders(member)]
+    owned = sum(map(_parameter_count, members(optimizer)))
+    leaves_some_out = owned < sum(1 for chunk in chunks for _ in chunk.parameters())
+    updates, has_gaps = world.maximum([max(steps, default=0.0), float(leaves_some_out)])
+    return OptimizerCounters(updates=int(updates), loss_scale=_loss_scale(optimizer), stacked=not has_gaps)
+
+
+def restore_counters(world: World, member: MegatronOptimizer, counters: OptimizerCounters) -> None:
+    for holder in _step_holders(member):
+        if is_torch_adam(member.optimizer):
+            holder["step"] = torch.tensor(float(counters.updates))
+        else:
+            holder["step"] = counters.updates
+    scaler = getattr(member, "grad_scaler", None)
+    if scaler and counters.loss_scale:
+        scale = torch.tensor([counters.loss_scale["scale"]], device=world.device)
+        scaler.load_state_dict({**counters.loss_scale, "scale": scale})
+
+
+def _parameter_count(member: MegatronOptimizer) -> int:
+    """On this stage. The distributed optimizer counts those of all its replicas."""
+    if getattr(member, "optimizer", None) is None:
+        return 0
+    in_buffers = sum(len(buffer.params) for buffer in getattr(member, "buffers", ()))
+    return in_buffers or len(member.get_parameters())
+
+
+def _step_holders(member: MegatronOptimizer) -> list[MutableMapping[str, Any]]:
+    """Where the inner optimizer counts its updates: torch's in each parameter's state, the fused ones in each group."""
+    inner = member.optimizer
+    if is_torch_adam(inner):
+        return list(inner.state.values())
+    return list(inner.param_groups)
+
+
+def _loss_scale(optimizer: MegatronOptimizer) -> dict[str, int | float] | None:
+    scaler = getattr(members(optimizer)[0], "grad_scaler", None)
+    if not scaler:
+        return None
+    state = dict(scaler.state_dict())
+    for name, value in state.items():
+        if isinstance(value, torch.Tensor):
+            state[name] = value.item()
+    return state
+
+
+def _fill_momentum(optimizer: torch.optim.Optimizer, _config: OptimizerConfig) -> None:
+    """Megatron cannot create SGD's state. A momentum of zeros gives the same first step as none."""
+    for group in optimizer.param_groups:
+        if group["momentum"]:
+            for parameter in group["params"]:
+                optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))

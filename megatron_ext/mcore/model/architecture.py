@@ -1,0 +1,105 @@
+"""Reading the `Architecture` off a model."""
+
+import dataclasses
+import enum
+import re
+from typing import Any
+
+from megatron.core.transformer import TransformerConfig
+
+from megatron_ext.mcore.model.chunks import Chunk, unwrap
+from megatron_ext.runfolder.architecture import Architecture, Setting
+
+# The fields of `TransformerConfig` that a resume may change, as patterns. Any other field counts as part of the
+# architecture, so one that a later Megatron adds is compared until someone lists it here.
+FREE_TO_CHANGE = {
+    "the layout": (
+        r".*parallel.*|.*pipeline.*|.*_per_vp_stage|.*_per_dp_cp_rank|(tp|cp|ep)_.*|.*_cp_(mode|layout)|.*gtp_.*"
+        r"|mtp_standalone|moe_extended_tp|variable_seq_lengths|microbatch_.*"
+    ),
+    "communication": (
+        r".*overlap.*|.*p2p.*|.*wgrad.*|moe_token_dispatcher_type|.*(deepep|hybridep|ncclep|flex_dispatcher).*"
+        r"|.*comm_stream|symmetric_ar_type|barrier_with_L1_time"
+    ),
+    "precision": r"fp16|bf16|.*fp(4|8|32).*|.*bf16.*|.*_dtype|.*autocast.*|.*quant(iz|_).*|.*kitchen.*",
+    "kernels": (
+        r".*(fusion|fuse|fused|grouped_gemm|grouped_tensor|cuda_graph|_backend|_impl|_kernel)(_(?!dim).*)?|use_te_.*"
+        r"|flash_.*|persist_layer_norm|memory_efficient_layer_norm|deterministic_mode|batch_invariant_.*"
+        r"|apply_query_key_layer_scaling|disable_parameter_transpose_cache|clone_scatter_output_in_embedding"
+        r"|moe_pad_expert_input_to_capacity"
+    ),
+    "memory": r".*recompute.*|.*offload.*|.*activation_checkpoints|distribute_saved_activations|moe_paged_stash.*",
+    "initialisation": r".*init_method.*|.*initialization|init_model_with_meta_device",
+    "hyperparameters": (
+        r".*dropout|.*loss_(coeff|scale|scaling_factor|weight)|calculate_per_token_loss|moe_input_jitter_eps"
+        r"|moe_router_bias_update_rate"
+    ),
+    "hooks and logs": r".*_func|timers|test_mode|.*logg.*|log_.*|.*inference.*|_.*|hetereogenous_dist_checkpoint",
+}
+_FREE = re.compile("|".join(FREE_TO_CHANGE.values()))
+
+
+def architecture_of(chunk: Chunk) -> Architecture:
+    """The same value for every chunk of a model, on every rank and layout."""
+    model = unwrap(chunk)
+    config = model.config
+    of_model = {
+        "vocab_size": getattr(model, "vocab_size", None),
+        "unpadded_vocab_size": getattr(model, "unpadded_vocab_size", None),
+        "share_embeddings_and_output_weights": getattr(model, "share_embeddings_and_output_weights", None),
+        "position_embedding_type": getattr(model, "position_embedding_type", None),
+        "max_position_embeddings": getattr(model, "max_sequence_length", None),
+        "rotary_base": getattr(model, "rotary_base", None),
+        "rotary_percent": getattr(model, "rotary_percent", None),
+        "rotary_scaling": getattr(model, "rotary_scaling", None),
+        "activation_func": getattr(config.activation_func, "__name__", None),
+    }
+    settings: dict[str, Any] = {}
+    for name in Architecture.__struct_fields__:
+        settings[name] = _as_setting(of_model.get(name, getattr(config, name, None)))
+    settings["further_settings"] = _further_settings(config)
+    return Architecture(**settings)
+
+
+def _further_settings(config: TransformerConfig) -> dict[str, Setting]:
+    settings = {}
+    for field in dataclasses.fields(config):
+        if field.name in Architecture.__struct_fields__ or _FREE.fullmatch(field.name):
+            continue
+        value = _as_setting(getattr(config, field.name))
+        if value != _as_setting(_default_of(field)) and not _is_auxiliary_loss(field.name, value):
+            settings[field.name] = value
+    return settings
+
+
+def _default_of(field: dataclasses.Field[object]) -> object:
+    if field.default_factory is not dataclasses.MISSING:
+        return field.default_factory()
+    return field.default
+
+
+def _is_auxiliary_loss(name: str, value: Setting) -> bool:
+    """Which loss balances the experts is a hyperparameter. Other kinds of balancing change the routing itself."""
+    if name != "moe_router_load_balancing_type":
+        return False
+    kinds = value if isinstance(value, list) else [value]
+    return all(kind == "none" or str(kind).endswith("aux_loss") for kind in kinds)
+
+
+def _as_setting(value: object) -> Setting:
+    """The value as it comes back from JSON."""
+    if isinstance(value, list | tuple):
+        return [_as_scalar(item) for item in value]
+    return _as_scalar(value)
+
+
+def _as_scalar(value: object) -> int | float | str | None:
+    if isinstance(value, enum.Enum):
+        return value.name
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if callable(getattr(value, "item", None)):  # a NumPy scalar
+        return _as_scalar(value.item())  # type: ignore[attr-defined]
+    if dataclasses.is_dataclass(value):
+        return repr(value)
+    return str(getattr(value, "__name__", type(value).__name__))  # a repr could hold an address

@@ -1,0 +1,167 @@
+"""The `Plan` and the `Layout` that the recipe's options describe. Only Megatron's own sample order needs torch."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from megatron_ext.batch import BatchSchedule
+from megatron_ext.data.gpt import GPTDataset
+from megatron_ext.data.lists import DataLists, DataPaths, Listing
+from megatron_ext.data.source import Source
+from megatron_ext.errors import ConfigError
+from megatron_ext.layout import Layout
+from megatron_ext.plan import Plan
+from megatron_ext.recipe.data_options import BatchOptions, DataOptions
+from megatron_ext.recipe.options import PretrainOptions, required
+from megatron_ext.units import Duration
+
+
+def layout_from(options: PretrainOptions) -> Layout:
+    sizes = options.layout
+    return Layout(
+        sizes.micro_batch_size,
+        tensor=sizes.tensor_model_parallel_size,
+        pipeline=sizes.pipeline_model_parallel_size,
+        virtual=_virtual_stages(options),
+        context=sizes.context_parallel_size,
+        expert=sizes.expert_model_parallel_size,
+        sequence_parallel=sizes.sequence_parallel and sizes.tensor_model_parallel_size > 1,  # as in Megatron
+    )
+
+
+def _virtual_stages(options: PretrainOptions) -> int:
+    per_chunk = options.layout.num_layers_per_virtual_pipeline_stage
+    if per_chunk is None:
+        return 1
+    layers = required(options.model.num_layers, "--num-layers")
+    stages = options.layout.pipeline_model_parallel_size
+    if layers % (stages * per_chunk):
+        raise ConfigError(f"{layers} layers do not divide into chunks of {per_chunk} on {stages} pipeline stages.")
+    return layers // (stages * per_chunk)
+
+
+def plan_from(options: PretrainOptions, data_parallel_size: int | None) -> Plan:
+    """Open the corpora, and make the plan. Without `data_parallel_size`, the global batch size has no default."""
+    data = options.data
+    seq_length = required(data.seq_length, "--seq-length")
+    length = _length(options.batch)
+    batch = _batch(options, seq_length, data_parallel_size)
+    lists = DataLists.from_paths(_paths(data))
+    stages = [(_stage_start(start, batch), Listing.parse(words)) for start, *words in data.data_stage]
+    rule = _weight_rule(data, [*lists.listings.values(), *(listing for _, listing in stages)])
+    make_dataset = partial(
+        GPTDataset,
+        seq_length=seq_length,
+        seed=data.seed,
+        shuffle=data.shuffle,
+        reset_position_ids=data.reset_position_ids,
+        reset_attention_mask=data.reset_attention_mask,
+        eod_mask_loss=data.eod_mask_loss,
+        eod_token=data.eod_token,
+    )
+    train = lists.blend("train", make_dataset, rule, stages)
+    if train is None:
+        raise ConfigError(f"the split {data.split!r} gives training no share.")
+
+    valid: Source | Mapping[str, Source] | None = None
+    test = None
+    trainer = options.trainer
+    if trainer.eval_iters or trainer.full_validation:
+        valid = blend = lists.blend("valid", make_dataset, rule)
+        test = lists.blend("test", make_dataset, rule)
+        if blend is None and (trainer.full_validation or trainer.eval_interval):
+            raise ConfigError(
+                "evaluation is asked for, and there is no validation data. Give --split or --valid-data-path."
+            )
+        if blend is not None and options.multiple_validation_sets:
+            valid = blend.sources
+
+    plan = Plan(train, batch, length, valid=valid, test=test)
+    if data.data_order == "megatron":
+        return Plan(_megatron_order(options, lists, plan), batch, f"{plan.samples} samples", valid=valid, test=test)
+    if data.data_cache_path:
+        raise ConfigError("--data-cache-path is for --data-order megatron; our own order writes no cache.")
+    return plan
+
+
+def _length(options: BatchOptions) -> str:
+    options.check_combinations()
+    by_unit = {
+        "steps": options.train_iters,
+        "samples": options.train_samples,
+        "tokens": options.train_tokens,
+        "epochs": options.train_epochs,
+    }
+    for unit, amount in by_unit.items():
+        if amount is not None:
+            return f"{amount} {unit}"
+    raise ConfigError("give the run's length: --train-iters, --train-samples, --train-tokens or --train-epochs.")
+
+
+def _batch(options: PretrainOptions, seq_length: int, data_parallel_size: int | None) -> BatchSchedule:
+    sizes = options.batch
+    if sizes.step_batch_size_schedule:
+        if sizes.rampup_batch_size:
+            raise ConfigError("--step-batch-size-schedule and --rampup-batch-size cannot both be given.")
+        if sizes.global_batch_size:
+            raise ConfigError("--step-batch-size-schedule and --global-batch-size cannot both be given.")
+        return BatchSchedule.stages(sizes.step_batch_size_schedule).resolve(seq_length)
+    if sizes.global_batch_size is None and sizes.rampup_batch_size is None and data_parallel_size:
+        return BatchSchedule.constant(options.layout.micro_batch_size * data_parallel_size)
+    return BatchSchedule.from_flags(required(sizes.global_batch_size, "--global-batch-size"), sizes.rampup_batch_size)
+
+
+def _paths(data: DataOptions) -> DataPaths:
+    return DataPaths(
+        data_path=data.data_path,
+        data_args_path=data.data_args_path,
+        split=data.split,
+        train_data_path=data.train_data_path,
+        valid_data_path=data.valid_data_path,
+        test_data_path=data.test_data_path,
+        per_split_data_args_path=data.per_split_data_args_path,
+        mmap_bin_files=data.mmap_bin_files,
+    )
+
+
+def _stage_start(text: str, batch: BatchSchedule) -> str:
+    """A blend knows no steps, but the recipe does."""
+    start = Duration.parse(text, "--data-stage", ("steps", "samples", "tokens"))
+    if start.unit == "steps":
+        return f"{batch.consumed_after(int(start.amount))} samples"
+    return text
+
+
+def _weight_rule(data: DataOptions, listings: list[Listing]) -> str:
+    if not data.data_weights:
+        return "tokens"
+    if all(listing.weights for listing in listings):
+        raise ConfigError("--data-weights is a rule for lists without weights, and these have weights.")
+    return data.data_weights
+
+
+def _megatron_order(options: PretrainOptions, lists: DataLists, plan: Plan) -> Source:
+    from megatron_ext.mcore.data.order import MegatronOrder
+
+    data = options.data
+    if data.data_stage or data.data_weights or data.shuffle != "documents":
+        raise ConfigError("Megatron's order has no --data-stage, --data-weights or --shuffle.")
+    samples = plan.samples  # Megatron's order depends on the number of samples that its script asks for
+    if options.batch.train_samples:
+        samples = max(samples, options.batch.train_samples)
+    elif options.batch.train_iters:
+        samples = max(samples, options.batch.train_iters * plan.batch.final_size)
+    listing = lists.listings["train"]
+    return MegatronOrder(
+        listing.prefixes,
+        listing.weights,
+        seq_length=plan.seq_length,
+        samples=samples,
+        split=lists.split,
+        seed=data.seed,
+        cache=data.data_cache_path,
+        mode=lists.mode,
+        reset_position_ids=data.reset_position_ids,
+        reset_attention_mask=data.reset_attention_mask,
+        eod_mask_loss=data.eod_mask_loss,
+        eod_token=data.eod_token,
+    )

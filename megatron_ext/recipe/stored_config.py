@@ -1,0 +1,84 @@
+"""The run folder's `config.yaml`: a job's options, in a form that means the same from any folder and on any layout."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from megatron_ext.corpus.reader import normal_prefix
+from megatron_ext.data.lists import Listing
+from megatron_ext.files import write_atomically
+from megatron_ext.options import config_file
+from megatron_ext.options.parser import CONFIG
+from megatron_ext.plan import Plan
+from megatron_ext.recipe.data_options import DataOptions
+from megatron_ext.recipe.options import PretrainOptions
+from megatron_ext.recipe.settings import vocab_size
+from megatron_ext.runfolder.folder import RunFolder
+
+NAME = "config.yaml"
+NAME_BESIDE_THE_USERS = "config.resolved.yaml"
+
+
+def resolved(options: PretrainOptions, plan: Plan) -> PretrainOptions:
+    """The options with absolute paths, and with the defaults that depend on the ranks or the corpora filled in."""
+    batch = options.batch
+    if not batch.step_batch_size_schedule:
+        batch = replace(batch, global_batch_size=plan.batch.final_size)
+    trainer = replace(
+        options.trainer,
+        directory=_absolute(options.trainer.directory),
+        load=_absolute(options.trainer.load),
+        tensorboard_dir=_absolute(options.trainer.tensorboard_dir),
+    )
+    translated = replace(options.translated, vocab_size=vocab_size(options, plan))
+    return replace(options, data=_resolved_data(options.data), batch=batch, trainer=trainer, translated=translated)
+
+
+def store(options: PretrainOptions, folder: RunFolder) -> None:
+    """Write the file. One that an earlier job wrote with other settings moves to `earlier/`."""
+    path = folder.path / NAME
+    if path.exists() and not config_file.is_ours(path):
+        path = folder.path / NAME_BESIDE_THE_USERS
+    text = config_file.as_text(options, leave_out=[CONFIG])
+    if path.exists():
+        if path.read_bytes() == text.encode():
+            return
+        folder.move_to_earlier(path)
+    write_atomically(path, text)
+
+
+def _resolved_data(data: DataOptions) -> DataOptions:
+    data = replace(
+        data,
+        data_args_path=_absolute(data.data_args_path),
+        per_split_data_args_path=_absolute(data.per_split_data_args_path),
+        data_cache_path=_absolute(data.data_cache_path),
+    )
+    if data.data_order == "megatron":  # its cached tables are found by the prefixes as they were spelled
+        return data
+    return replace(
+        data,
+        data_path=_absolute_prefixes(data.data_path or ()) or None,
+        train_data_path=_absolute_prefixes(data.train_data_path or ()) or None,
+        valid_data_path=_absolute_prefixes(data.valid_data_path or ()) or None,
+        test_data_path=_absolute_prefixes(data.test_data_path or ()) or None,
+        data_stage=tuple((start, *_absolute_prefixes(words)) for start, *words in data.data_stage),
+    )
+
+
+def _absolute(path: str | None) -> str | None:
+    if path is None:
+        return None
+    return str(Path(path).expanduser().absolute())
+
+
+def _absolute_prefixes(words: Sequence[str]) -> tuple[str, ...]:
+    if not words:
+        return ()
+    listing = Listing.parse(words)
+    prefixes = [normal_prefix(prefix) for prefix in listing.prefixes]
+    if listing.weights is None:
+        return tuple(prefixes)
+    return tuple(
+        word for weight, prefix in zip(listing.weights, prefixes, strict=True) for word in (repr(weight), prefix)
+    )

@@ -1,0 +1,103 @@
+"""The recipe's options for the optimizer, the learning rate, skipped steps and the loop."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from megatron_ext.options import NonNegativeFloat, NonNegativeInt, Options, PositiveFloat, PositiveInt, Range, option
+
+Beta = Annotated[float, Range(0, below=1)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerOptions(Options):
+    """Each field is passed to `build_optimizer` under its own name, and so may be any field of `OptimizerConfig`."""
+
+    optimizer: Literal["adam", "sgd"] = option("adam", "the optimizer; adam decays weights as AdamW does")
+    lr: NonNegativeFloat | None = option(None, "the learning rate after the warm-up; must be given")
+    min_lr: NonNegativeFloat | None = option(None, "the learning rate at the end of the decay (default: 0)")
+    weight_decay: NonNegativeFloat | None = option(None, "the weight decay, not of biases and norms (default: 0.01)")
+    adam_beta1: Beta | None = option(None, "the decay of Adam's mean gradient (default: 0.9)")
+    adam_beta2: Beta | None = option(None, "the decay of Adam's mean squared gradient (default: 0.999)")
+    adam_eps: NonNegativeFloat | None = option(None, "what Adam adds to its denominator (default: 1e-8)")
+    clip_grad: NonNegativeFloat = option(1.0, "clip gradients to this norm; 0 turns clipping off")
+    loss_scale: NonNegativeFloat | None = option(None, "a fixed loss scale, in place of a dynamic one", needs="fp16")
+    initial_loss_scale: PositiveFloat | None = option(None, "the first dynamic scale (default: 2^32)", needs="fp16")
+    min_loss_scale: PositiveFloat | None = option(None, "the smallest dynamic scale (default: 1)", needs="fp16")
+    loss_scale_window: PositiveInt | None = option(
+        None, "the steps without an overflow after which the scale doubles (default: 1000)", needs="fp16"
+    )
+    hysteresis: PositiveInt | None = option(None, "the overflows before the scale halves (default: 2)", needs="fp16")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearningRateOptions(Options):
+    """The parts of an `LRSchedule`."""
+
+    lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = option(
+        "linear", "how the rate falls to --min-lr; WSD holds it, and decays only at the end"
+    )
+    lr_warmup_iters: NonNegativeInt | None = option(
+        None, "the warm-up in steps, with the samples that those steps really have", one_of="warm-up"
+    )
+    lr_warmup_samples: NonNegativeInt | None = option(None, "the warm-up in samples", one_of="warm-up")
+    lr_warmup_fraction: NonNegativeFloat | None = option(
+        None, "the warm-up as a fraction of the samples up to the end of the decay", one_of="warm-up"
+    )
+    lr_decay_iters: PositiveInt | None = option(
+        None, "the step at which the decay ends (default: the last)", one_of="decay"
+    )
+    lr_decay_samples: PositiveInt | None = option(None, "the count of samples at which the decay ends", one_of="decay")
+    lr_wsd_decay_style: Literal["exponential", "linear", "cosine", "minus_sqrt"] = option(
+        "exponential", "the shape of WSD's decay"
+    )
+    lr_wsd_decay_iters: NonNegativeInt | None = option(None, "the length of WSD's decay in steps", one_of="WSD")
+    lr_wsd_decay_samples: NonNegativeInt | None = option(None, "the length of WSD's decay in samples", one_of="WSD")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyOptions(Options):
+    """Each field is passed to `StepPolicy` under its own name."""
+
+    clip_from_step: PositiveInt = option(1, "ours: the first step that is clipped")
+    skip_above: PositiveFloat | None = option(
+        None, "ours: skip a step whose gradient norm exceeds this multiple of --clip-grad"
+    )
+    spike_factor: Annotated[float, Range(above=1)] | None = option(
+        None, "ours: skip a step whose gradient norm exceeds this multiple of the recent median"
+    )
+    spike_window: PositiveInt = option(50, "ours: the accepted steps over which that median is taken")
+    max_consecutive_skips: PositiveInt = option(50, "ours: fail when more steps than this are skipped in a row")
+    skip_steps: tuple[str, ...] | None = option(
+        None,
+        "steps to skip; checkpoints keep them until the flag is given anew",
+        aliases=("--iterations-to-skip",),
+        nargs="*",
+        metavar="N[-M]",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainerOptions(Options):
+    """Each field is passed to `Trainer` under its own name."""
+
+    directory: str | None = option(
+        None, "the run folder; the run resumes from it by itself", flag="--save", metavar="DIR"
+    )
+    load: str | None = option(None, "a run folder or one checkpoint, used while --save has none", metavar="DIR")
+    finetune: bool = option(False, "take only the weights from --load, and begin a new run", needs="load")
+    save_interval: PositiveInt | None = option(
+        None, "the steps between checkpoints; a run also saves when it stops or ends", needs="directory"
+    )
+    keep_checkpoints: PositiveInt | None = option(
+        None, "ours: delete all but the newest N checkpoints", needs="directory", metavar="N"
+    )
+    allow_plan_change: bool = option(False, "ours: resume although the consumed part of the plan differs")
+    decrease_batch_size_if_needed: bool = option(False, "round each batch size down to one that the layout can run")
+    exit_interval: PositiveInt | None = option(None, "save and stop, with status 0, at each multiple of this step")
+    exit_duration_in_mins: PositiveFloat | None = option(None, "save and stop, with status 75, after this many minutes")
+    eval_interval: PositiveInt | None = option(None, "the steps between validations; there is one at the end too")
+    eval_iters: NonNegativeInt = option(10, "the global batches in an evaluation; 0 turns evaluation off")
+    full_validation: bool = option(False, "evaluate on every token of each set, in place of --eval-iters")
+    log_interval: NonNegativeInt = option(10, "the steps between progress lines; 0 prints nothing")
+    tensorboard_dir: str | None = option(None, "also write the metrics for TensorBoard, here", metavar="DIR")
+    num_workers: NonNegativeInt = option(1, "the processes that read ahead for each reading rank")

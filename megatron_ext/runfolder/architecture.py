@@ -1,0 +1,92 @@
+"""`Architecture`: the settings that give a model's weights their meaning, as one value.
+
+A resume compares the checkpoint's value with the running model's. The shapes of the weights would not do: the head
+count, the rope base or the kind of routing change no shape, and each makes the same weights another function.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+
+import msgspec
+from msgspec import UNSET, UnsetType
+
+Setting: TypeAlias = bool | int | float | str | list[int | float | str | None] | None
+"""The value of one setting, as JSON holds it."""
+
+DEFAULT = "Megatron's default"
+
+FREE_IN_A_NEW_RUN = ("rotary_base", "rotary_scaling")
+"""What a new run may change in a model whose weights it takes, to reach a longer context."""
+
+
+class Difference(NamedTuple):
+    """A setting in which two architectures differ."""
+
+    name: str
+    stored: Setting
+    running: Setting
+
+
+class Architecture(msgspec.Struct, frozen=True, kw_only=True):
+    """The names are those of Megatron's `TransformerConfig` and `GPTModel`.
+
+    None stands for a setting that the model does not have, as a model of the user's own may not. UNSET stands for one
+    that the checkpoint did not record.
+    """
+
+    num_layers: int | None
+    hidden_size: int | None
+    num_attention_heads: int | None
+    num_query_groups: int | None
+    kv_channels: int | None
+    ffn_hidden_size: int | None
+    normalization: str | None
+    layernorm_epsilon: float | UnsetType | None = UNSET
+    layernorm_zero_centered_gamma: Setting | UnsetType = UNSET
+    activation_func: str | UnsetType | None = UNSET
+    gated_linear_unit: Setting
+    add_bias_linear: Setting
+    add_qkv_bias: Setting
+    qk_layernorm: Setting
+    qk_l2_norm: Setting | UnsetType = UNSET
+
+    num_moe_experts: int | None
+    moe_ffn_hidden_size: int | None
+    moe_layer_freq: Setting | UnsetType = UNSET
+    moe_router_topk: int | UnsetType | None = UNSET
+    moe_router_pre_softmax: Setting | UnsetType = UNSET
+    moe_router_score_function: str | UnsetType | None = UNSET
+    moe_shared_expert_intermediate_size: int | UnsetType | None = UNSET
+
+    vocab_size: int | None
+    """With padding: the rows of the embedding."""
+    unpadded_vocab_size: int | UnsetType | None = UNSET
+    share_embeddings_and_output_weights: Setting
+    position_embedding_type: str | None
+    max_position_embeddings: int | UnsetType | None = UNSET
+    rotary_base: int | float | None
+    rotary_percent: int | float | None
+    rotary_interleaved: Setting | UnsetType = UNSET
+    rotary_scaling: Setting | UnsetType = UNSET
+    """The factor of Llama 3's rope scaling, or False."""
+
+    further_settings: dict[str, Setting] | UnsetType = UNSET
+    """Each other field of `TransformerConfig` that changes the function, and is not at Megatron's default."""
+
+    def differences(self, running: "Architecture") -> Iterator[Difference]:
+        """The recorded settings in which `running` is another function of the same weights."""
+        free = {"further_settings", "unpadded_vocab_size"}  # the padded vocabulary is what the softmax runs over
+        if self.position_embedding_type != "learned_absolute":
+            free.add("max_position_embeddings")
+        for name in self.__struct_fields__:
+            stored = getattr(self, name)
+            if name not in free and stored is not UNSET and stored != getattr(running, name):
+                yield Difference(name, stored, getattr(running, name))
+        if self.further_settings is UNSET or running.further_settings is UNSET:
+            return
+        for name in self.further_settings | running.further_settings:
+            difference = Difference(
+                name, self.further_settings.get(name, DEFAULT), running.further_settings.get(name, DEFAULT)
+            )
+            if difference.stored != difference.running:
+                yield difference

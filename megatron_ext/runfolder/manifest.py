@@ -1,0 +1,129 @@
+"""`manifest.json`: all of a checkpoint that is no tensor, and a checksum of each of its files."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from megatron_ext.errors import ResumeError
+from megatron_ext.files import checksum, digest_of, parse_record, record_text, write_atomically
+from megatron_ext.layout import Layout
+from megatron_ext.runfolder.architecture import Architecture
+from megatron_ext.runfolder.history import History
+
+NAME = "manifest.json"
+VERSION = 1
+
+
+class DamagedError(ResumeError):
+    """A checkpoint's content is proven wrong. A file that merely cannot be read just now is not."""
+
+
+class FileRecord(msgspec.Struct, frozen=True):
+    """What one file of a checkpoint held when it was written."""
+
+    size: int
+    checksum: str
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        return cls(path.stat().st_size, checksum(path))
+
+    def check(self, path: Path) -> None:
+        """Raise `DamagedError` unless the file at `path` is this one."""
+        try:
+            intact = path.stat().st_size == self.size and checksum(path) == self.checksum
+        except FileNotFoundError:
+            intact = False
+        if not intact:
+            raise DamagedError(f"{path} is missing, cut short or changed.")
+
+
+class OptimizerCounters(msgspec.Struct, frozen=True):
+    """An optimizer's state beside its tensors.
+
+    Attributes:
+        updates: The steps that it took, which leaves out the skipped ones.
+        loss_scale: The state of Megatron's loss scaler, with fp16.
+        stacked: The like tensors of all layers form one. Not so if the optimizer leaves parameters out, since a
+            stacked tensor may have no gaps.
+    """
+
+    updates: int
+    loss_scale: dict[str, int | float] | None
+    stacked: bool = True
+
+
+class StoredLayout(msgspec.Struct, frozen=True):
+    """The `Layout` that wrote a checkpoint, and its data-parallel size. A resume does not depend on it."""
+
+    micro_batch_size: int
+    tensor: int
+    pipeline: int
+    virtual: int
+    context: int
+    expert: int
+    sequence_parallel: bool
+    data: int
+
+    @classmethod
+    def of(cls, layout: Layout, data_size: int) -> Self:
+        return cls(**vars(layout), data=data_size)
+
+    def to_layout(self) -> Layout:
+        sizes = msgspec.structs.asdict(self)
+        del sizes["data"]
+        return Layout(**sizes)
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """The record that makes a folder a checkpoint.
+
+    Attributes:
+        step: The last step that the weights include.
+        consumed_samples: The samples of the steps up to there, which is all the state that the data has.
+        next_lr: The learning rate that this run would have used next, so that a resume can warn of a jump.
+        history: The plan, and what was consumed.
+        model: The settings that give the weights their meaning.
+        policies: `StepPolicy.state_dict()` for each optimizer.
+        layout: How the run was computed.
+        versions: The versions of Python and the main packages.
+        optimizers: The counters of each optimizer.
+        files: Every other file of the checkpoint, by name.
+    """
+
+    step: int
+    consumed_samples: int
+    next_lr: float
+    history: History
+    model: Architecture
+    policies: dict[str, Any]
+    layout: StoredLayout
+    versions: dict[str, str | None]
+    optimizers: dict[str, OptimizerCounters]
+    files: dict[str, FileRecord] = {}
+
+    def write(self, checkpoint: Path) -> None:
+        fields = msgspec.to_builtins(self)
+        write_atomically(checkpoint / NAME, record_text("checkpoint", VERSION, fields | {"digest": digest_of(fields)}))
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> Self:
+        """The manifest of a checkpoint, whose other files are not looked at."""
+        path = checkpoint / NAME
+        try:
+            fields = parse_record(path.read_bytes(), path, "checkpoint", VERSION, DamagedError)
+        except FileNotFoundError:
+            raise DamagedError(f"{path} is missing.") from None
+        except DamagedError as error:
+            if error.newer_format:
+                raise ResumeError(str(error)) from None
+            raise
+        del fields["format"], fields["version"]
+        digest = fields.pop("digest", None)
+        if digest != digest_of(fields):
+            raise DamagedError(f"{path} does not match its checksum.")
+        try:
+            return msgspec.convert(fields, cls, strict=False)
+        except msgspec.ValidationError as error:
+            raise ResumeError(f"{path} is whole, but this release cannot use it: {error}.") from None

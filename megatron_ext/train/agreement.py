@@ -1,0 +1,71 @@
+"""Checks at start-up that all ranks run the same job. A rank that differs would hang the rest, or mislead them."""
+
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+
+from megatron_ext import installs
+from megatron_ext.data.description import BlendDescription, DataDescription, PlanDescription
+from megatron_ext.errors import ResumeError
+from megatron_ext.files import digest_of
+from megatron_ext.parallel import World
+from megatron_ext.runfolder.architecture import Architecture
+from megatron_ext.runfolder.differences import SourceDescription, corpora_of, settings_of
+from megatron_ext.runfolder.folder import RunFolder
+
+_LAG_SECONDS = 15  # for a network file system to show a new file
+
+
+def check_same_job(world: World, plan: PlanDescription, model: Architecture, settings: Mapping[str, object]) -> None:
+    """Compare software, plan, model and `settings`. Paths may differ, and a node may lack the sidecars."""
+    facts: dict[str, object] = dict(installs.versions())
+    facts["the batch schedule"] = digest_of(plan.batch)
+    facts["the plan's length"] = plan.length
+    for name, data in {"train": plan.data, **plan.valid, **plan.test}.items():
+        facts.update(_facts_of_data(name, data))
+    facts.update(msgspec.to_builtins(model))
+    facts.update(settings)
+    world.check_same(facts)
+
+
+def _facts_of_data(name: str, data: DataDescription) -> Iterator[tuple[str, object]]:
+    sources: tuple[SourceDescription, ...]
+    if isinstance(data, BlendDescription):
+        yield f"the weights of {name}", digest_of(data.stages)
+        sources = data.sources
+    else:
+        sources = (data,)
+    corpora = [corpus for source in sources for corpus in corpora_of(source)]
+    for number, corpus in enumerate(corpora):
+        yield f"corpus {number} of {name}", [corpus.fingerprint, corpus.documents]
+    for number, source in enumerate(sources):
+        yield f"the settings of source {number} of {name}", settings_of(source)
+
+
+def check_shared_folder(world: World, folder: RunFolder) -> None:
+    """Find out now, and not at the first save, if a node has a folder of its own at that path."""
+    if world.size == 1:
+        return
+    marker = folder.path / world.broadcast_object(f".shared-{secrets.token_hex(8)}")
+    with world.together():
+        if world.rank == 0:
+            marker.touch()
+    try:
+        with world.together():
+            if not _appears(marker):
+                raise ResumeError(f"{folder.path} is not the folder that rank 0 sees. Use a shared file system.")
+    finally:
+        if world.rank == 0:
+            marker.unlink()
+
+
+def _appears(path: Path) -> bool:
+    deadline = time.monotonic() + _LAG_SECONDS
+    while not path.exists():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.2)
+    return True

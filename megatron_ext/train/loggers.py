@@ -1,0 +1,207 @@
+"""Where a run's numbers go: the progress line, `metrics.jsonl` and TensorBoard.
+
+A new built-in destination is a subclass of `Logger`, and a line in `built_in_loggers`.
+"""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+
+from megatron_ext.errors import ConfigError
+from megatron_ext.files import StrPath
+from megatron_ext.messages import get_logger
+from megatron_ext.plan import Plan
+from megatron_ext.runfolder.folder import RunFolder
+from megatron_ext.runfolder.metrics import EvaluationRow, MetricsLog, OptimizerRow, StepRow
+from megatron_ext.train.results import Evaluation, StepResult
+
+log = get_logger(__name__)
+
+
+class Logger:
+    """Hears of a run's steps and evaluations. Override the methods that you need, and pass it in `Trainer(loggers=)`.
+
+    The Trainer calls it on rank 0 only, so it must use no collective.
+    """
+
+    def start(self, step: int) -> None:
+        """The run begins, resumes or goes back. Whatever was logged of later steps is void.
+
+        Args:
+            step: The last step that holds; 0 in a new run.
+        """
+
+    def log_step(self, result: StepResult) -> None:
+        """A step has ended.
+
+        Args:
+            result: The step, as yet without its evaluations.
+        """
+
+    def log_evaluation(self, step: int, name: str, evaluation: Evaluation) -> None:
+        """A set has been evaluated.
+
+        Args:
+            step: The step after which that happened.
+            name: The set's name in the plan.
+            evaluation: The result.
+        """
+
+    def flush(self) -> None:
+        """A checkpoint is about to be written, and the log should not be behind it."""
+
+    def close(self) -> None:
+        """The run has ended, in whatever way."""
+
+
+def built_in_loggers(
+    plan: Plan, folder: RunFolder | None, log_interval: int, tensorboard_dir: StrPath | None
+) -> list[Logger]:
+    """Those that the Trainer's options ask for."""
+    loggers: list[Logger] = []
+    if tensorboard_dir is not None:
+        loggers.append(TensorBoard(Path(tensorboard_dir)))
+    if folder is not None:
+        loggers.append(MetricsFile(folder))
+    if log_interval:
+        loggers.append(ProgressLine(plan, log_interval))
+    return loggers
+
+
+class ProgressLine(Logger):
+    """A line for the first and the last step, for each skipped one, and at each interval."""
+
+    def __init__(self, plan: Plan, interval: int) -> None:
+        self._plan = plan
+        self._interval = interval
+        self._first_step = 1
+
+    def start(self, step: int) -> None:
+        self._first_step = step + 1
+
+    def log_step(self, result: StepResult) -> None:
+        at_an_end = result.step in (self._first_step, self._plan.steps)
+        if not (at_an_end or result.skipped or result.step % self._interval == 0):
+            return
+        parts = [
+            f"step {result.step}/{self._plan.steps}",
+            f"samples {result.consumed_samples}",
+            f"batch {result.batch_size}",
+            f"loss {result.loss:.4f}",
+            f"grad norm {result.grad_norm:.3f}",
+            f"lr {result.lr:.2e}",
+            f"{result.tokens_per_second:,.0f} tokens/s",
+            f"data wait {result.data_wait_seconds * 1000:.0f} ms",
+        ]
+        if result.skipped:
+            parts.append(f"skipped: {result.skipped}")
+        else:
+            tokens_left = self._plan.tokens - self._plan.tokens_after(result.consumed_samples)
+            parts.append(f"{timedelta(seconds=tokens_left // result.tokens_per_second)} left")
+        log.info(" | ".join(parts))
+
+    def log_evaluation(self, step: int, name: str, evaluation: Evaluation) -> None:
+        log.info(
+            f"step {step} | {name}: loss {evaluation.loss:.4f} | "
+            f"perplexity {evaluation.perplexity:.2f} | {evaluation.tokens} tokens"
+        )
+
+
+class MetricsFile(Logger):
+    """The run folder's `metrics.jsonl`, which has each step once."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._log: MetricsLog | None = None
+
+    def start(self, step: int) -> None:
+        self.close()
+        self._log = MetricsLog(self._folder.path, step)
+
+    def log_step(self, result: StepResult) -> None:
+        row = StepRow(
+            step=result.step,
+            consumed_samples=result.consumed_samples,
+            batch_size=result.batch_size,
+            loss=result.loss,
+            grad_norm=result.grad_norm,
+            lr=result.lr,
+            skipped=result.skipped,
+            tokens_per_second=result.tokens_per_second,
+            data_wait_seconds=result.data_wait_seconds,
+        )
+        if len(result.updates) > 1:
+            row.optimizers = {name: OptimizerRow(each.grad_norm, each.skipped) for name, each in result.updates.items()}
+        if result.metrics:
+            row.metrics = dict(result.metrics)
+        if self._log:
+            self._log.write(row)
+
+    def log_evaluation(self, step: int, name: str, evaluation: Evaluation) -> None:
+        row = EvaluationRow(step, name, evaluation.loss, evaluation.tokens, evaluation.perplexity)
+        if evaluation.metrics:
+            row.metrics = dict(evaluation.metrics)
+        if self._log:
+            self._log.write(row)
+
+    def flush(self) -> None:
+        if self._log:
+            self._log.sync()
+
+    def close(self) -> None:
+        if self._log:
+            self._log.close()
+            self._log = None
+
+
+class TensorBoard(Logger):
+    """The numbers of `metrics.jsonl` under the same names. Those of a set or an optimizer end in "/NAME"."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError:
+            raise ConfigError("logging to TensorBoard needs that package: pip install tensorboard") from None
+        self._open = lambda step: SummaryWriter(str(folder), purge_step=step + 1)
+        self._writer: SummaryWriter | None = None
+
+    def start(self, step: int) -> None:
+        self.close()
+        self._writer = self._open(step)
+
+    def log_step(self, result: StepResult) -> None:
+        scalars = {
+            "consumed_samples": result.consumed_samples,
+            "batch_size": result.batch_size,
+            "loss": result.loss,
+            "grad_norm": result.grad_norm,
+            "lr": result.lr,
+            "skipped": int(bool(result.skipped)),
+            "tokens_per_second": result.tokens_per_second,
+            "data_wait_seconds": result.data_wait_seconds,
+        }
+        if len(result.updates) > 1:
+            scalars |= {f"grad_norm/{name}": update.grad_norm for name, update in result.updates.items()}
+        self._add(result.step, scalars | result.metrics)
+
+    def log_evaluation(self, step: int, name: str, evaluation: Evaluation) -> None:
+        scalars = {
+            "valid_loss": evaluation.loss,
+            "valid_tokens": evaluation.tokens,
+            "perplexity": evaluation.perplexity,
+        }
+        self._add(step, {f"{key}/{name}": value for key, value in (scalars | evaluation.metrics).items()})
+
+    def flush(self) -> None:
+        if self._writer:
+            self._writer.flush()
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+            self._writer = None
+
+    def _add(self, step: int, scalars: Mapping[str, float]) -> None:
+        if self._writer:
+            for name, value in scalars.items():
+                self._writer.add_scalar(name, value, step)

@@ -1,0 +1,42 @@
+"""Loading a checkpoint into a `TrainingState`, at start-up or in the middle of a run. All ranks call these together."""
+
+from collections.abc import Collection
+
+from megatron_ext.errors import ResumeError
+from megatron_ext.mcore.checkpoint.tensors import TensorReader
+from megatron_ext.mcore.model.architecture import architecture_of
+from megatron_ext.parallel import World
+from megatron_ext.runfolder.architecture import FREE_IN_A_NEW_RUN
+from megatron_ext.train.start import Checkpoint
+from megatron_ext.train.state import TrainingState
+
+
+def restore(world: World, state: TrainingState, checkpoint: Checkpoint) -> None:
+    """Make `state` what it was when the checkpoint was saved."""
+    manifest = checkpoint.manifest
+    _check_architecture(state, checkpoint)
+    if manifest.optimizers.keys() != state.optimizers.keys():
+        raise ResumeError(
+            f"{checkpoint.path} holds the optimizers {list(manifest.optimizers)}, not {list(state.optimizers)}."
+        )
+    reader = TensorReader(world, checkpoint.path)
+    reader.load_weights(state.chunks)
+    for name, optimizer in state.optimizers.items():
+        reader.load_optimizer(optimizer, state.chunks, manifest.optimizers[name])
+        state.policies[name].load_state_dict(manifest.policies[name])
+    state.step = manifest.step
+    state.consumed_samples = manifest.consumed_samples
+
+
+def restore_weights(world: World, state: TrainingState, checkpoint: Checkpoint) -> None:
+    """Take the weights alone, for a new run."""
+    _check_architecture(state, checkpoint, free=FREE_IN_A_NEW_RUN)
+    TensorReader(world, checkpoint.path).load_weights(state.chunks)
+    for optimizer in state.optimizers.values():
+        optimizer.reload_model_params()  # in 16 bits, it trains fp32 copies
+
+
+def _check_architecture(state: TrainingState, checkpoint: Checkpoint, free: Collection[str] = ()) -> None:
+    for name, stored, running in checkpoint.manifest.model.differences(architecture_of(state.chunks[0])):
+        if name not in free:
+            raise ResumeError(f"{checkpoint.path} holds a model with {name} {stored}, and this one has {running}.")

@@ -1,0 +1,63 @@
+"""What `Trainer.run` yields."""
+
+import math
+from dataclasses import dataclass, field
+
+from megatron_ext.step.policy import Update
+
+_LARGEST_EXPONENT = 700  # a float holds little more than e to this power
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The result on one validation or test set.
+
+    Attributes:
+        loss: The mean over all its unmasked tokens.
+        tokens: The number of those tokens.
+        metrics: What a loss function of your own reported, averaged by tokens.
+    """
+
+    loss: float
+    tokens: int
+    metrics: dict[str, float]
+
+    @property
+    def perplexity(self) -> float:
+        """e to the power of the loss."""
+        if self.loss > _LARGEST_EXPONENT:
+            return math.inf
+        return math.exp(self.loss)
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """One step. It is the same on every rank.
+
+    Attributes:
+        step: Its number, from 1.
+        consumed_samples: The samples of all steps so far, this one included.
+        batch_size: Its global batch size.
+        loss: The mean over the batch's unmasked tokens.
+        grad_norm: The norm of all gradients, before clipping.
+        lr: The learning rate; with several optimizers, that of the first.
+        skipped: Why an optimizer did not step, or None. See `StepPolicy`.
+        tokens_per_second: Of the whole job, by the slowest rank.
+        data_wait_seconds: The longest that a rank waited for its data.
+        updates: What became of each optimizer's step, by name.
+        metrics: What the loss function reported, and with MoE the balancing loss.
+        evaluations: The sets that were evaluated after this step, by name.
+    """
+
+    step: int
+    consumed_samples: int
+    batch_size: int
+    loss: float
+    grad_norm: float
+    lr: float
+    skipped: str | None
+    tokens_per_second: float
+    data_wait_seconds: float
+    updates: dict[str, Update]
+    metrics: dict[str, float]
+    evaluations: dict[str, Evaluation] = field(default_factory=dict)

@@ -1,0 +1,66 @@
+"""Ending a run early: on request, at a signal, when its time is up, or when it hangs."""
+
+import faulthandler
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from megatron_ext import signals
+from megatron_ext.parallel import World
+
+_IMPORTED_AT = time.time()
+_STDERR = 2
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A decision to stop, the same on all ranks.
+
+    Attributes:
+        reason: What caused it, in words.
+        imposed: A signal or the time budget caused it, and not the script. The job should then be started again.
+    """
+
+    reason: str
+    imposed: bool
+
+
+class Stopper:
+    """Decides between two steps whether the run stops. One rank's reason is enough to stop them all."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self.requested = False
+
+    def decide(self, budget_minutes: float | None) -> Stop | None:
+        """A collective."""
+        own_reason = _imposed_reason(budget_minutes)
+        imposed, requested = self._world.maximum([float(own_reason is not None), float(self.requested)])
+        if imposed:
+            reasons = self._world.gather_objects(own_reason)
+            return Stop(next(reason for reason in reasons if reason), imposed=True)
+        if requested:
+            return Stop("request", imposed=False)
+        return None
+
+
+def _imposed_reason(budget_minutes: float | None) -> str | None:
+    if budget_minutes is not None:
+        started = float(os.environ.get(signals.STARTED_VARIABLE, _IMPORTED_AT))
+        if time.time() - started >= 60 * budget_minutes:
+            return "the time budget"
+    return signals.state.reason
+
+
+@contextmanager
+def watchdog(world: World) -> Iterator[None]:
+    """If the block outlasts the world's time-out, print every thread's stack and exit."""
+    with suppress(OSError, ValueError):  # a notebook's stderr has no descriptor
+        faulthandler.dump_traceback_later(world.timeout_minutes * 60, exit=True, file=sys.__stderr__ or _STDERR)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
