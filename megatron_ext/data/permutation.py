@@ -27,7 +27,7 @@ def mix(value: _Words) -> _Words:
         value = ((value ^ (value >> 27)) * _SECOND_MULTIPLIER) & _64_BITS
         return value ^ (value >> 31)
     else:
-        mixed = value ^ (value >> np.uint64(30))
+        mixed: np.ndarray = value ^ (value >> np.uint64(30))
         mixed *= np.uint64(_FIRST_MULTIPLIER)
         mixed ^= mixed >> np.uint64(27)
         mixed *= np.uint64(_SECOND_MULTIPLIER)
@@ -110,4 +110,5 @@ class _Feistel:
                 high = high ^ (mix(low ^ key) & self._high_mask)
             else:
                 low = low ^ (mix(high ^ key) & self._low_mask)
-        return (high << self._low_bits) | low
+        joined: _Words = (high << self._low_bits) | low
+        return joined

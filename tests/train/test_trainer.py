@@ -213,7 +213,12 @@ def test_the_time_out_does_not_outlast_a_save(corpus):
         (mx.Layout(pipeline=2), {}),
         (
             mx.Layout(),
-            {"bf16": True, "use_distributed_optimizer": True, "overlap_grad_reduce": True, "overlap_param_gather": True},
+            {
+                "bf16": True,
+                "use_distributed_optimizer": True,
+                "overlap_grad_reduce": True,
+                "overlap_param_gather": True,
+            },
         ),
     ],
 )

@@ -2,13 +2,12 @@
 
 import torch.distributed as dist
 
+from megatron_ext.data.description import MegatronDescription
 from megatron_ext.errors import ResumeError
 from megatron_ext.mcore.stock.settings import Settings
 from megatron_ext.plan import Plan
 from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.runfolder.history import History
-
-_RECORD = "run.json"
 
 
 def check_and_record(plan: Plan, settings: Settings, allow_change: bool) -> None:
@@ -20,14 +19,14 @@ def check_and_record(plan: Plan, settings: Settings, allow_change: bool) -> None
 
 
 def _history_with(plan: Plan, settings: Settings, allow_change: bool) -> History:
-    description = plan.describe()
+    description = plan.description
     consumed = settings.consumed_samples
     if not consumed:
         return History.begin(description, plan.batch)
     loaded = RunFolder(settings.checkpoint.load)
-    if (loaded.path / _RECORD).exists():
+    if loaded.history_path.exists():
         return loaded.read_history().continued(description, plan.batch, consumed, allow_change)
-    if description["data"]["kind"] != "megatron" and not allow_change:
+    if not isinstance(description.data, MegatronDescription) and not allow_change:
         raise ResumeError(
             f"the run in {settings.checkpoint.load} has consumed {consumed} samples in another order, so ours would "
             "repeat some and miss others. Keep its datasets, use MegatronOrder, or pass allow_plan_change=True to "
@@ -39,8 +38,8 @@ def _history_with(plan: Plan, settings: Settings, allow_change: bool) -> History
 def check_order_is_megatrons(settings: Settings) -> None:
     """Refuse to resume, on the script's own datasets, a run that has read its samples in our order."""
     loaded = RunFolder(settings.checkpoint.load)
-    record = loaded.path / _RECORD
-    if record.exists() and loaded.read_history().plan["data"]["kind"] != "megatron":
+    record = loaded.history_path
+    if record.exists() and not isinstance(loaded.read_history().plan.data, MegatronDescription):
         raise ResumeError(
             f"the run in {loaded.path} has read {settings.consumed_samples} samples in our order, and the script's own "
             f"data would repeat some and miss others. Give --instant-data or the plan again, or delete {record}."
