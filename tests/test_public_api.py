@@ -1,12 +1,22 @@
 """Programs written against a release must keep working: lines may be added to the pinned list, and never changed."""
 
+import dataclasses
 import inspect
+import pkgutil
 
 import megatron_ext as mx
 from megatron_ext import cli, testing
+from megatron_ext.data.source import Span
+from megatron_ext.loading.loaders import Loaders
+from megatron_ext.mcore.schedule.schedulers import StepOutput
+from megatron_ext.preprocess.join import Summary
+from megatron_ext.step.accumulation import TrainStepResult
+from megatron_ext.step.policy import Update
+from megatron_ext.train.results import Evaluation, StepResult
 from tests.helpers import ROOT
 
 PINNED = ROOT / "tests/fixtures/public_api.txt"
+RESULTS = (StepResult, Evaluation, StepOutput, TrainStepResult, Update, Summary, Span, Loaders, mx.World, mx.Plan)
 MEMBERS = {
     "Corpus": "split select sequences close num_tokens prefix dtype eod_token tokenizer",
     "CorpusWriter": "add add_sequences close abort",
@@ -14,13 +24,14 @@ MEMBERS = {
     "Blend": "take locate documents counts",
     "MegatronOrder": "take documents",
     "BatchSchedule": "constant rampup stages from_flags resolve size_at steps_in consumed_after",
-    "Plan": "positions documents steps_with tokens seq_length",
+    "Plan": "positions documents steps_with tokens seq_length take seq_length_at",
     "Layout": "data_parallel_size",
     "World": "any_rank broadcast_flags broadcast_object together is_first_stage is_last_stage",
     "NonPipelineScheduler": "forward_backward_step",
     "PipelineScheduler": "forward_backward_step",
     "StepPolicy": "state_dict load_state_dict",
-    "Trainer": "run save request_stop step consumed_samples",
+    "Trainer": "run save restore request_stop step consumed_samples",
+    "Logger": "start log_step log_evaluation flush close",
     "DataModule": "add_arguments from_arguments consumed_samples",
 }
 
@@ -35,7 +46,20 @@ def signature(name, value):
             yield f"{name}({where}: {each.name}{'' if each.default is each.empty else f'={each.default!r}'})"
 
 
+def fields(name, kind):
+    """A line for each field and property of a result. A tuple's fields have their places, as it can be unpacked."""
+    if dataclasses.is_dataclass(kind):
+        yield from (f"{name}.{each.name}" for each in dataclasses.fields(kind) if not each.name.startswith("_"))
+    else:
+        yield from (f"{name}[{place}] = {each}" for place, each in enumerate(kind._fields))
+    for member, value in vars(kind).items():
+        if isinstance(value, property) and not member.startswith("_"):
+            yield f"{name}.{member}"
+
+
 def surface():
+    for kind in RESULTS:
+        yield from fields(f"result {kind.__name__}", kind)
     for name in mx.__all__:
         yield from signature(name, getattr(mx, name))
         for member in MEMBERS.get(name, "").split():
@@ -51,3 +75,8 @@ def surface():
 
 def test_names_signatures_and_flags_are_the_pinned_ones():
     assert sorted(surface()) == sorted(PINNED.read_text().splitlines())
+
+
+def test_import_paths_that_the_docs_and_examples_gave_still_lead_somewhere():
+    for path in ("testing:run_on_ranks", "cli:main", "cli.megatron_tools", "cli.rank", "cli.demo:make_corpora"):
+        assert pkgutil.resolve_name(f"megatron_ext.{path}")

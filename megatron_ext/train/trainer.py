@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, asdict, dataclass
 
@@ -18,6 +18,7 @@ from megatron_ext.mcore.optim.optimizer import MegatronOptimizer
 from megatron_ext.mcore.runtime import backend
 from megatron_ext.mcore.runtime.groups import seed_step
 from megatron_ext.mcore.schedule.calculator import register_microbatch_calculator
+from megatron_ext.mcore.schedule.forward import ForwardStep
 from megatron_ext.mcore.schedule.schedulers import PipelineScheduler
 from megatron_ext.parallel import World
 from megatron_ext.plan import Plan
@@ -79,7 +80,7 @@ class Trainer:
     finetune: bool = False
     lr_schedule: LRSchedule | None = None
     policy: StepPolicy | Mapping[str, StepPolicy] | None = None
-    forward_step: Callable[..., object] | None = None
+    forward_step: ForwardStep | None = None
     seed: int = 1234
     eval_interval: int | None = None
     eval_iters: int = 10

@@ -11,6 +11,7 @@ import numpy as np
 
 from megatron_ext.corpus.pair import Ints
 from megatron_ext.corpus.reader import Corpus, common_tokenizer, parse_split
+from megatron_ext.corpus.storage import ReadMode
 from megatron_ext.data.arrays import expand_ranges, group_by
 from megatron_ext.data.description import CorpusDescription, MegatronBuild, MegatronDescription
 from megatron_ext.data.lists import Listing, source_names
@@ -51,7 +52,7 @@ class MegatronOrder(Source):
         split: str | None = None,
         seed: int = 1234,
         cache: StrPath | None = None,
-        mode: str = "mmap",
+        mode: ReadMode = "mmap",
         eod_token: int | None = None,
         **masks: bool,
     ) -> None:
