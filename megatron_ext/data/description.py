@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, TypeAlias
 import msgspec
 
 from megatron_ext.corpus.reader import Corpus
+from megatron_ext.corpus.storage import ReadMode
 from megatron_ext.data.masks import Masks
 
 Shuffle: TypeAlias = Literal["documents", "samples", "none"]
@@ -106,7 +107,7 @@ class MegatronBuild(msgspec.Struct, frozen=True):
 
     prefixes: tuple[str, ...]
     cache: str | None
-    mode: str
+    mode: ReadMode
     split: str | None
 
 
