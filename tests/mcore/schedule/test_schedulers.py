@@ -236,6 +236,7 @@ def test_auxiliary_losses_that_are_off_their_scale_warn_at_the_callers_line():
         scheduler = mx.PipelineScheduler(world, model, lambda boxes, model: gpt_forward_step(iter(next(boxes)), model))
         with pytest.warns(UserWarning, match="off their scale") as caught:
             scheduler.forward_backward_step([[sample] for sample in rows()], num_microbatches=8)
-        return [each.filename for each in caught if "off their scale" in str(each.message)]
+        here = inspect.currentframe().f_code.co_filename
+        return [each.filename == here for each in caught if "off their scale" in str(each.message)]
 
-    assert run_on_ranks(run, 1) == [[__file__]]
+    assert run_on_ranks(run, 1) == [[True]]
