@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_ext.preprocess import tokenizer_files
+from megatron_ext.preprocess.tokenize import files as tokenizer_files
 
 
 class Cost(NamedTuple):

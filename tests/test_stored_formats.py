@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import megatron_ext as mx
-from megatron_ext.preprocess import join, parts
+from megatron_ext.preprocess import parts
+from megatron_ext.preprocess.receipts import CorpusReceipt
 from tests.helpers import ROOT, column, command, pretrain
 
 RECIPE = """--split 1 --seq-length 8 --num-layers 1 --hidden-size 8 --num-attention-heads 2 --lr 1e-2 --hidden-dropout 0
@@ -25,10 +26,9 @@ def test_a_corpus_with_its_sidecar_and_receipt():
     texts = [json.loads(line)["text"] for line in Path("tiny.jsonl").read_text().splitlines()]
     assert [each.tolist() for each in corpus] == [[*text.encode(), 256] for text in texts]
     assert corpus.eod_token == 256 and command("verify tiny_text_document")[0] == 0
-    receipt = join.read_receipt("tiny")
-    assert receipt["outputs"][0]["tokens"] == corpus.num_tokens and receipt["fingerprints"][0].startswith(
-        corpus.pair.fingerprint
-    )
+    receipt = CorpusReceipt.read(Path("tiny.receipt.json"))
+    assert receipt.outputs[0].tokens == corpus.num_tokens
+    assert receipt.fingerprints[0].startswith(corpus.pair.fingerprint)
 
 
 def test_a_half_done_job_is_taken_up_without_tokenizing_again():

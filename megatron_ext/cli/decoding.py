@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from megatron_ext.corpus.reader import Corpus
 from megatron_ext.errors import ConfigError
 from megatron_ext.options import Options, option
-from megatron_ext.preprocess.tokenizers import Tokenizer, TokenizerSpec
+from megatron_ext.preprocess.tokenize.base import Tokenizer, TokenizerSpec
+from megatron_ext.preprocess.tokenize.load import load_tokenizer
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -53,4 +54,4 @@ def printable(text: str) -> str:
 
 @cache
 def _load(name: str, merge_file: str | None) -> Tokenizer:
-    return TokenizerSpec(name, merge_file).load()
+    return load_tokenizer(TokenizerSpec(name, merge_file))

@@ -1,99 +1,129 @@
 """megatron-ext preprocess"""
 
-import argparse
 import os
 import re
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
-from megatron_ext.cli import slurm_flags
-from megatron_ext.errors import ConfigError, whole
+from megatron_ext.errors import ConfigError
 from megatron_ext.launch import slurm
-from megatron_ext.preprocess import inputs, options
-from megatron_ext.preprocess.build import build_corpus
-from megatron_ext.preprocess.join import Summary
+from megatron_ext.launch.slurm_options import SlurmOptions
+from megatron_ext.options import REQUIRED, NonNegativeInt, Options, PositiveInt, group, option, to_words
+from megatron_ext.options.fields import options_of
+from megatron_ext.preprocess.build import build_corpus, count_shares
+from megatron_ext.preprocess.join import SKIPPED_SUFFIX, Summary
 from megatron_ext.preprocess.pool import tune_process
-from megatron_ext.preprocess.tokenizers import ENGINES, TokenizerSpec
+from megatron_ext.preprocess.read.base import MAX_DOCUMENT_BYTES, OnError, TextUnit
+from megatron_ext.preprocess.read.formats import FORMAT_CHOICES
+from megatron_ext.preprocess.read.inputs import list_files
+from megatron_ext.preprocess.tokenize.base import Engine, TokenizerSpec
+from megatron_ext.preprocess.tokenize.load import load_tokenizer
 
-# The flags that are keywords of build_corpus under the same name.
-_SETTINGS = """tokenizer merge_file engine append_eod eod_token json_keys input_format text_unit on_error
-    max_document_bytes workers"""
-
-
-def _share(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"(\d+)/(\d+)", text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not of the form i/n, such as 0/8")
-    return int(match[1]), int(match[2])
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--input", nargs="+", action="extend", required=True, metavar="PATH", help="files, folders or globs")
-    add("--output-prefix", required=True, metavar="P", help="writes P_KEY_document.bin and .idx")
-    add("--tokenizer", required=True, help="a Hugging Face name, a folder, a tokenizer.json, a .model file, or 'bytes'")
-    add("--merge-file", help="GPT-2's merges; --tokenizer is then its vocabulary file")
-    add("--engine", choices=ENGINES, default="auto", help="the library that runs a tokenizer.json")
-    add("--no-special-tokens", action="store_true", help="leave out what the tokenizer adds by itself, such as BOS")
-    add("--append-eod", action="store_true", help="end each document with the tokenizer's end token")
-    add("--eod-token", type=int, metavar="ID", help="the end token, if the tokenizer names none")
-    add("--json-keys", nargs="+", default=["text"], metavar="KEY", help="one pair for each key; a.b for a nested one")
-    add("--input-format", choices=inputs.FORMATS, default="auto")
-    add("--text-unit", choices=options.TEXT_UNITS, default="file", help="what one document is in plain text")
-    add("--on-error", choices=options.ON_ERROR, default="refuse", help="what to do with a bad line")
-    add("--max-document-bytes", type=int, default=options.MAX_DOCUMENT_BYTES, metavar="N")
-    add("--workers", type=int, help="default: all cores")
-    add("--task", type=_share, metavar="I/N", help="do only share I, from 0, of N")
-    add("--join", action="store_true", help="only join finished shares")
-    add("--shares", type=int, help="with --slurm: the size of the job array (default: one for each 4 GB, up to 256)")
-    add("--dry-run", action="store_true", help="with --slurm: print the batch scripts, and submit nothing")
-    slurm_flags.configure(parser, gpus=False)
+if TYPE_CHECKING:
+    FormatName = str
+else:
+    FormatName = Literal[FORMAT_CHOICES]  # from the table, which a type checker cannot follow
 
 
-def run(args: argparse.Namespace) -> None:
-    if slurm_flags.wanted(args):
-        _submit(args)
-        return
-    if args.shares is not None or args.dry_run:
-        raise ConfigError("--shares and --dry-run need --slurm.")
-    tune_process()
-    settings = {name: getattr(args, name) for name in (*_SETTINGS.split(), "task", "join")}
-    summaries = build_corpus(
-        args.input, args.output_prefix, special_tokens=not args.no_special_tokens, verbose=True, **settings
+@dataclass(frozen=True, kw_only=True)
+class PreprocessOptions(Options):
+    input: tuple[str, ...] = option(REQUIRED, "files, folders or globs, in order", metavar="PATH", extend=True)
+    output_prefix: str = option(REQUIRED, "writes PREFIX_KEY_document.bin and .idx for each key", metavar="PREFIX")
+    tokenizer: str = option(REQUIRED, "a Hugging Face name, a folder, a tokenizer.json, a .model file, or 'bytes'")
+    merge_file: str | None = option(None, "GPT-2's merges; --tokenizer is then its vocabulary file", metavar="PATH")
+    engine: Engine = option("auto", "the library that runs a tokenizer.json; auto takes the faster")
+    no_special_tokens: bool = option(False, "leave out what the tokenizer adds by itself, such as BOS")
+    append_eod: bool = option(False, "end each document with the end token")
+    eod_token: NonNegativeInt | None = option(None, "the end token, in place of the tokenizer's own", metavar="ID")
+    json_keys: tuple[str, ...] = option(
+        ("text",), "the keys or columns that hold the text, a.b for a nested one; each gives a pair", metavar="KEY"
     )
-    if args.task:
-        print(f"Share {args.task[0]}/{args.task[1]} is done. When all are, run again with --join in place of --task.")
-    print_summaries(summaries, args.output_prefix)
+    input_format: FormatName = option("auto", "the format of all inputs; auto detects each file's")
+    text_unit: TextUnit = option("file", "what one document is in plain text")
+    on_error: OnError = option("refuse", "stop at a bad line, or leave it out and list it in PREFIX.skipped.jsonl")
+    max_document_bytes: PositiveInt = option(MAX_DOCUMENT_BYTES, "a larger document is a bad line", metavar="N")
+    workers: PositiveInt | None = option(None, "the processes that tokenize, by default one a core", metavar="N")
+    task: str | None = option(None, "do only share I, from 0, of N", metavar="I/N", one_of="stage")
+    join: bool = option(False, "only join the finished shares", one_of="stage")
+    shares: PositiveInt | None = option(
+        None, "the size of the job array, by default one for each 4 GB and at most 256", metavar="N", needs="slurm"
+    )
+    dry_run: bool = option(False, "print the batch scripts, and submit nothing", needs="slurm")
+    slurm_job: SlurmOptions = group(SlurmOptions, "Slurm")
+
+    def share(self) -> tuple[int, int] | None:
+        """`task` as two numbers."""
+        if self.task is None:
+            return None
+        match = re.fullmatch(r"(\d+)/(\d+)", self.task)
+        if not match:
+            raise ConfigError(f"--task must be of the form I/N, such as 0/8, not {self.task!r}.")
+        return int(match[1]), int(match[2])
 
 
-def print_summaries(summaries: list[Summary], prefix: str) -> None:
+OPTIONS = PreprocessOptions
+
+
+def run(options: PreprocessOptions) -> None:
+    options.check_combinations()
+    if options.slurm_job.slurm:
+        _submit(options)
+        return
+    tune_process()
+    summaries = build_corpus(
+        options.input,
+        options.output_prefix,
+        tokenizer=options.tokenizer,
+        merge_file=options.merge_file,
+        engine=options.engine,
+        special_tokens=not options.no_special_tokens,
+        append_eod=options.append_eod,
+        eod_token=options.eod_token,
+        json_keys=options.json_keys,
+        input_format=options.input_format,
+        text_unit=options.text_unit,
+        on_error=options.on_error,
+        max_document_bytes=options.max_document_bytes,
+        workers=options.workers,
+        task=options.share(),
+        join=options.join,
+        verbose=True,
+    )
+    if options.task:
+        print(f"Share {options.task} is done. When all are, run again with --join in place of --task.")
+    else:
+        _print_summaries(summaries, options.output_prefix)
+
+
+def _print_summaries(summaries: list[Summary], prefix: str) -> None:
     for each in summaries:
         print(
             f"{each.prefix}: {each.documents:,} documents, {each.tokens:,} tokens, "
             f"{each.empty_documents:,} empty documents left out, {each.skipped_lines:,} lines skipped"
         )
-    if summaries and summaries[0].skipped_lines:
-        with open(os.path.expanduser(prefix) + ".skipped.jsonl", encoding="utf-8") as listing:
+    if summaries[0].skipped_lines:
+        with open(os.path.expanduser(prefix) + SKIPPED_SUFFIX, encoding="utf-8") as listing:
             print(f"The skipped lines are listed in {listing.name}; the first is {listing.readline()}", end="")
     if len(summaries) > 1 and any(each.empty_documents for each in summaries):
         print("Empty documents were left out key by key, so document numbers may differ between the pairs.")
 
 
-def _submit(args: argparse.Namespace) -> None:
-    if args.task or args.join:
+def _submit(options: PreprocessOptions) -> None:
+    """Submit the shares as a job array, and the join as a job that waits for it."""
+    if options.task or options.join:
         raise ConfigError("--slurm runs the shares and the join itself; leave out --task and --join.")
-    size = sum(Path(path).stat().st_size for path in inputs.list_files(args.input, print))
-    TokenizerSpec(args.tokenizer, args.merge_file, engine=args.engine).load()  # refuse now; and fetch it only once
-    shares = min(256, size // 4_000_000_000 + 1) if args.shares is None else whole("--shares", args.shares)
-    words = ["preprocess", *(f"--input={name}" for name in args.input), f"--output-prefix={args.output_prefix}"]
-    for name in (*_SETTINGS.split(), "no_special_tokens"):
-        flag, value = "--" + name.replace("_", "-"), getattr(args, name)
-        if value is not None and value is not False:
-            words += [flag] if value is True else [flag, *value] if isinstance(value, list) else [f"{flag}={value}"]
-    args.cpus_per_task = args.cpus_per_task or (args.workers and str(args.workers))
-    allocation = slurm_flags.allocation(args, "preprocess", Path(args.output_prefix + ".logs").absolute())
-    array = slurm.array_script(allocation, shares, words)
-    if args.dry_run:
-        print(array, slurm.join_script(allocation, "ARRAY_JOB", words), sep="\n", end="")
+    files = list_files(options.input, print)
+    # A bad tokenizer is refused now, and one from the hub is fetched once and not by every share.
+    load_tokenizer(TokenizerSpec(options.tokenizer, options.merge_file, engine=options.engine))
+    words = ["preprocess", *to_words(options, leave_out={"shares", "dry_run", *options_of(SlurmOptions)})]
+    slurm_job = replace(options.slurm_job, cpus_per_task=options.slurm_job.cpus_per_task or options.workers)
+    allocation = slurm_job.allocation("preprocess", Path(options.output_prefix + ".logs").absolute())
+    array_script = slurm.array_script(allocation, options.shares or count_shares(files), words)
+    if options.dry_run:
+        print(array_script)
+        print(slurm.join_script(allocation, "ARRAY_JOB", words), end="")
         return
-    first = slurm.submit(array, allocation)
-    second = slurm.submit(slurm.join_script(allocation, first, words), allocation)
-    print(f"Submitted the array {first} and the join {second}; their scripts and logs are in {allocation.logs}")
+    array_job = slurm.submit(array_script, allocation)
+    join_job = slurm.submit(slurm.join_script(allocation, array_job, words), allocation)
+    print(f"Submitted the array {array_job} and the join {join_job}; their scripts and logs are in {allocation.logs}")

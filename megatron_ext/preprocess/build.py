@@ -1,23 +1,30 @@
 """`build_corpus`: the whole preprocessing job."""
 
 import os
-import sys
 import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from megatron_ext.corpus.format import dtype_for
 from megatron_ext.errors import ConfigError, CorpusError, whole
 from megatron_ext.files import StrPath, locked
-from megatron_ext.preprocess import inputs as input_files
-from megatron_ext.preprocess.job import Job
-from megatron_ext.preprocess.join import Summary, already_joined
-from megatron_ext.preprocess.join import join as join_parts
-from megatron_ext.preprocess.options import MAX_DOCUMENT_BYTES, Options
-from megatron_ext.preprocess.tasks import run_tasks
-from megatron_ext.preprocess.tokenizers import Tokenizer, TokenizerSpec
+from megatron_ext.messages import get_logger
+from megatron_ext.preprocess.join import Summary, join_parts, up_to_date
+from megatron_ext.preprocess.read import chunks
+from megatron_ext.preprocess.read.base import MAX_DOCUMENT_BYTES, ReadOptions
+from megatron_ext.preprocess.read.formats import FORMATS
+from megatron_ext.preprocess.read.inputs import list_files
+from megatron_ext.preprocess.tasks import message_level, run_tasks
+from megatron_ext.preprocess.tokenize.base import TokenizerSpec
+from megatron_ext.preprocess.tokenize.documents import DocumentEncoder
+from megatron_ext.preprocess.tokenize.load import load_tokenizer
+from megatron_ext.preprocess.worker import Preprocessor
+
+_log = get_logger(__name__)
+
+_BYTES_PER_SHARE = 4_000_000_000
+_MOST_SHARES = 256
 
 
 def build_corpus(
@@ -40,64 +47,108 @@ def build_corpus(
     join: bool = False,
     verbose: bool = False,
 ) -> list[Summary]:
-    """Write OUTPUT_PREFIX_KEY_document.bin and .idx for each key, and return a summary of each.
+    """Tokenize text files into a corpus. Called again, it does only what is missing or has changed.
 
-    `task=(i, n)` does only share i of n and returns no summaries; `join=True` only joins finished shares.
+    Args:
+        inputs: Files, folders or globs. They keep their order, and the files of a folder or glob are sorted by path.
+        output_prefix: For each key, the job writes OUTPUT_PREFIX_KEY_document.bin and .idx.
+        tokenizer: A Hugging Face name, a folder, a tokenizer.json, a SentencePiece .model file, or "bytes".
+        append_eod: End each document with the end token.
+        json_keys: The keys or columns that hold the text; "a.b" for a nested one. Each gives a pair of its own.
+        workers: The number of processes. By default, one for each core. The output does not depend on it.
+        on_error: "refuse" stops at a bad record. "skip" leaves it out, and lists it in OUTPUT_PREFIX.skipped.jsonl.
+        merge_file: GPT-2's merges. `tokenizer` is then its vocabulary file.
+        eod_token: The id of the end token, in place of the one that the tokenizer names.
+        special_tokens: Keep the tokens that the tokenizer adds by itself, such as BOS.
+        engine: The library that runs a tokenizer.json: "fastokens", "tokenizers", or "auto" for the faster.
+        input_format: The format of all inputs, such as "jsonl" or "text". With "auto", each file's is detected.
+        text_unit: What one document is in plain text: a "file", a "paragraph" or a "line".
+        max_document_bytes: A larger record is a bad one.
+        task: `(i, n)` does only share i, from 0, of n, so that n machines can work at once.
+        join: Only join the finished shares.
+        verbose: Show messages and a progress bar on standard error.
+
+    Returns:
+        A summary for each key. With `task`, an empty list.
     """
-
-    def say(message: str) -> None:
-        if verbose:
-            print(message, file=sys.stderr, flush=True)
-
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    workers = whole("workers", cores if workers is None else workers)
-    if task and (join or not isinstance(task, tuple | list) or len(task) != 2 or not 0 <= task[0] < task[1]):
-        raise ConfigError(f"a share is (i, n) with i from 0 to n - 1, and the join is a step of its own; got {task!r}.")
+    workers = whole("workers", _available_cores() if workers is None else workers)
+    _check_share(task, join)
     if not os.path.basename(output_prefix):
         raise ConfigError(f"the output prefix {output_prefix} needs a name after the folder.")
-    names = [os.fspath(name) for name in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)]
-    files = input_files.list_files(names, say if verbose else partial(warnings.warn, stacklevel=3))
     prefix = os.path.abspath(os.path.expanduser(output_prefix))
-    spec = TokenizerSpec(os.fspath(tokenizer), os.fspath(merge_file) if merge_file else None, special_tokens, engine)
-    loaded = spec.load()
-    options = Options(
-        json_keys=(json_keys,) if isinstance(json_keys, str) else tuple(json_keys),
-        append_eod=append_eod,
-        eod_token=_end_token(loaded, eod_token, append_eod),
-        dtype=dtype_for(loaded.vocab_size),
+    if isinstance(inputs, str | os.PathLike):
+        inputs = [inputs]
+    if isinstance(json_keys, str):
+        json_keys = [json_keys]
+    reading = ReadOptions(
+        json_keys=tuple(json_keys),
         input_format=input_format,
         text_unit=text_unit,
         max_document_bytes=max_document_bytes,
         on_error=on_error,
     )
-    job = Job(Path(prefix + ".parts"), options, loaded.spec, loaded.files_digest, input_files.chunk_bytes(files))
-    job.tokenizer = loaded
-    tasks = dict(enumerate(input_files.plan_tasks(files, input_format, job.chunk_bytes)))
-    _check_text_options(
-        options, [piece.path for pieces in tasks.values() for piece in pieces if piece.format == "text"]
+    spec = TokenizerSpec(
+        name=os.fspath(tokenizer),
+        merge_file=os.fspath(merge_file) if merge_file else None,
+        special_tokens=bool(special_tokens),
+        engine=engine,
     )
-    ending = f"end token {options.eod_token}" if append_eod else "no end token is appended"
-    say(f"{len(files):,} input files, first {files[0]}; {loaded.vocab_size:,} tokens in the vocabulary; {ending}")
 
-    job.folder.parent.mkdir(parents=True, exist_ok=True)
+    log = partial(_log.log, message_level(verbose))
+    note_left_out = log if verbose else partial(warnings.warn, stacklevel=3)
+    files = list_files([os.fspath(name) for name in inputs], note_left_out)
+    if not files:
+        raise ConfigError("inputs is empty. Name at least one file, folder or glob.")
+    encoder = DocumentEncoder(load_tokenizer(spec), bool(append_eod), eod_token)
+    preprocessor = Preprocessor(prefix, reading, encoder, chunks.chunk_bytes(files))
+    tasks = chunks.plan_tasks(files, input_format, preprocessor.chunk_bytes)
+    _check_options_apply(reading, tasks)
+    log(_describe(files, encoder))
+
+    preprocessor.folder.parent.mkdir(parents=True, exist_ok=True)
     busy = CorpusError(f"another job is writing {prefix}. Wait for it, or use another prefix.")
-    with ExitStack() as stack:
-        stack.enter_context(locked(Path(prefix + ".lock"), busy, shared=bool(task)))
-        if summaries := already_joined(job, tasks, prefix):
-            say("The corpus is up to date with its inputs and options")
+    with locked(Path(prefix + ".lock"), busy, shared=bool(task)):
+        if summaries := up_to_date(preprocessor, tasks):
+            log("The corpus is up to date with its inputs and options")
             return [] if task else summaries
-        job.folder.mkdir(exist_ok=True)
+        preprocessor.folder.mkdir(exist_ok=True)
         if task:
-            stack.enter_context(locked(job.folder / f"share-{task[0]}-of-{task[1]}.lock", busy))
-            run_tasks(job, dict(list(tasks.items())[task[0] :: task[1]]), workers, say, verbose)
+            share, shares = task
+            with locked(preprocessor.folder / f"share-{share}-of-{shares}.lock", busy):
+                run_tasks(preprocessor, tasks[share::shares], workers, verbose)
             return []
-        stack.callback(_remove_if_empty, job.folder)
-        if not join:
-            run_tasks(job, tasks, workers, say, verbose)
-        return join_parts(job, tasks, prefix)
+        try:
+            if not join:
+                run_tasks(preprocessor, tasks, workers, verbose)
+            return join_parts(preprocessor, tasks)
+        finally:
+            with suppress(OSError):
+                preprocessor.folder.rmdir()  # only if a failure has left it empty
 
 
-def _check_text_options(options: Options, text_files: list[str]) -> None:
+def count_shares(files: list[str]) -> int:
+    """How many machines these inputs are worth."""
+    size = sum(os.path.getsize(path) for path in files)
+    return min(_MOST_SHARES, size // _BYTES_PER_SHARE + 1)
+
+
+def _available_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _check_share(task: tuple[int, int] | None, join: bool) -> None:
+    if not task:
+        return
+    is_pair = isinstance(task, tuple | list) and len(task) == 2
+    if join or not is_pair or not 0 <= task[0] < task[1]:
+        raise ConfigError(f"a share is (i, n) with i from 0 to n - 1, and the join is a step of its own; got {task!r}.")
+
+
+def _check_options_apply(options: ReadOptions, tasks: list[chunks.Task]) -> None:
+    """Keys mean nothing for plain text, and `text_unit` means nothing for all else."""
+    text_files = [each.path for task in tasks for each in task.ranges if not FORMATS[each.format].has_keys]
     if text_files and options.json_keys != ("text",):
         raise ConfigError(
             f"{text_files[0]} is read as plain text, which has no keys. Leave out the file or --json-keys, "
@@ -107,17 +158,7 @@ def _check_text_options(options: Options, text_files: list[str]) -> None:
         raise ConfigError("text_unit applies to plain text, and no input is read as such. Set input_format to 'text'.")
 
 
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
-
-
-def _end_token(tokenizer: Tokenizer, given: int | None, needed: bool) -> int | None:
-    token = tokenizer.eod_token if given is None else whole("eod_token", given, 0)
-    if token is None and needed:
-        raise ConfigError(
-            f"the tokenizer {tokenizer.spec.name} does not name one end token. Give its id with --eod-token."
-        )
-    if token is not None and not 0 <= token < tokenizer.vocab_size:
-        raise ConfigError(f"the end token {token} is beyond the tokenizer's {tokenizer.vocab_size} tokens.")
-    return token
+def _describe(files: list[str], encoder: DocumentEncoder) -> str:
+    ending = f"end token {encoder.eod_token}" if encoder.append_eod else "no end token is appended"
+    vocabulary = f"{encoder.tokenizer.vocab_size:,} tokens in the vocabulary"
+    return f"{len(files):,} input files, first {files[0]}; {vocabulary}; {ending}"

@@ -1,26 +1,37 @@
-"""Joining the tasks' parts into the finished pairs, and the receipt that says what they were made from."""
+"""Joining the tasks' parts into the finished pairs, and recognising pairs that are up to date."""
 
 import json
 import shutil
+from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TextIO
 
 from megatron_ext.corpus.reader import Corpus
 from megatron_ext.corpus.writer import CorpusWriter
 from megatron_ext.errors import CorpusError
-from megatron_ext.files import read_record, record_text, write_atomically
-from megatron_ext.preprocess import parts, readers
-from megatron_ext.preprocess.job import Job
-from megatron_ext.preprocess.tasks import Tasks, finished_parts, receipt_path
+from megatron_ext.preprocess.parts import Part, read_part
+from megatron_ext.preprocess.read.chunks import SkippedRecord, Task
+from megatron_ext.preprocess.read.lines import LineCounter
+from megatron_ext.preprocess.receipts import CorpusReceipt, InputFile, OutputCounts, TaskReceipt
+from megatron_ext.preprocess.worker import Preprocessor
 
-VERSION = 1
+RECEIPT_SUFFIX = ".receipt.json"
+SKIPPED_SUFFIX = ".skipped.jsonl"
 
 
 @dataclass(frozen=True)
 class Summary:
-    """One finished pair."""
+    """One finished pair.
+
+    Attributes:
+        prefix: What `Corpus` and `--data-path` take.
+        documents: The documents in it.
+        tokens: The tokens in it, end tokens included.
+        empty_documents: The documents that were left out because they had no tokens.
+        skipped_lines: The bad records that were left out under `on_error="skip"`.
+    """
 
     prefix: str
     documents: int
@@ -29,84 +40,146 @@ class Summary:
     skipped_lines: int
 
 
-def _made_from(job: Job, tasks: Tasks) -> dict[str, Any]:
-    stamps = {piece.path: piece.stamp for pieces in tasks.values() for piece in pieces}
-    return {**job.settings, "inputs": [{"path": path, "stamp": stamp} for path, stamp in stamps.items()]}
-
-
-def _outputs(job: Job, prefix: str) -> list[str]:
-    return [f"{prefix}_{key}_document" for key in job.options.json_keys]
-
-
-def _fingerprints(job: Job, prefix: str) -> list[str | None]:
-    pairs = [Corpus(output).pair for output in _outputs(job, prefix)]
-    return [pair.fingerprint + pair.sidecar.bin_checksum if pair.sidecar else None for pair in pairs]
-
-
-def read_receipt(prefix: str) -> dict[str, Any]:
-    return read_record(prefix + ".receipt.json", "receipt", VERSION, CorpusError, ("outputs", "fingerprints"))
-
-
-def already_joined(job: Job, tasks: Tasks, prefix: str) -> list[Summary] | None:
-    try:
-        receipt = read_receipt(prefix)
-        intact = _fingerprints(job, prefix) == receipt["fingerprints"]
-        summaries = [
-            Summary(path, **each) for path, each in zip(_outputs(job, prefix), receipt["outputs"], strict=True)
-        ]
-    except (ValueError, TypeError):
+def up_to_date(preprocessor: Preprocessor, tasks: list[Task]) -> list[Summary] | None:
+    """The summaries of an earlier job, if its pairs are still there and this job would write the same."""
+    receipt = CorpusReceipt.read(Path(preprocessor.prefix + RECEIPT_SUFFIX))
+    if receipt is None or receipt.settings != preprocessor.settings or receipt.inputs != _input_files(tasks):
         return None
-    same = all(receipt.get(key) == value for key, value in _made_from(job, tasks).items())
-    return summaries if intact and same and (job.options.on_error == "skip" or not summaries[0].skipped_lines) else None
+    if len(receipt.outputs) != len(preprocessor.reading.json_keys):
+        return None
+    if receipt.outputs[0].skipped_lines and preprocessor.reading.on_error != "skip":
+        return None
+    try:
+        if receipt.fingerprints != _fingerprints(preprocessor):
+            return None
+    except CorpusError:  # a pair is missing or damaged
+        return None
+    return _summaries(preprocessor, receipt.outputs)
 
 
-def join(job: Job, tasks: Tasks, prefix: str) -> list[Summary]:
-    digests = {task: finished_parts(job, task, pieces) for task, pieces in tasks.items()}
-    if missing := [task for task, found in digests.items() if found is None]:
+def join_parts(preprocessor: Preprocessor, tasks: list[Task]) -> list[Summary]:
+    """Write a pair for each key, the list of skipped records and the receipt; then delete the parts."""
+    receipts = _receipts_of_all(preprocessor, tasks)
+    receipt_path = Path(preprocessor.prefix + RECEIPT_SUFFIX)
+    new_listing = preprocessor.folder / "skipped.jsonl"
+    with ExitStack() as stack:
+        writers = [stack.enter_context(_writer(preprocessor, prefix)) for prefix in _output_prefixes(preprocessor)]
+        with new_listing.open("w", encoding="utf-8") as file:
+            outputs = _copy(_parts(preprocessor, receipts), writers, _SkippedListing(file))
+        _check_not_empty(preprocessor, outputs, new_listing)
+        receipt_path.unlink(missing_ok=True)  # before the new pairs appear, as the block ends
+
+    listing = Path(preprocessor.prefix + SKIPPED_SUFFIX)
+    if outputs[0].skipped_lines:
+        new_listing.replace(listing)
+    else:
+        listing.unlink(missing_ok=True)
+    receipt = CorpusReceipt(
+        tokenizer=preprocessor.settings.tokenizer,
+        options=preprocessor.settings.options,
+        inputs=_input_files(tasks),
+        outputs=outputs,
+        fingerprints=_fingerprints(preprocessor),
+    )
+    receipt.write(receipt_path, durable=True)
+    shutil.rmtree(preprocessor.folder)
+    return _summaries(preprocessor, outputs)
+
+
+def _receipts_of_all(preprocessor: Preprocessor, tasks: list[Task]) -> dict[int, TaskReceipt]:
+    receipts = {}
+    missing = []
+    for task in tasks:
+        if receipt := preprocessor.valid_receipt(task):
+            receipts[task.number] = receipt
+        else:
+            missing.append(task.number)
+    if missing:
         raise CorpusError(
             f"{len(missing)} of {len(tasks)} tasks are not done with these inputs and options, "
             f"first task {missing[0]}. Run their shares, or run without --task and --join to do what is missing."
         )
-    options, listing = job.options, job.folder / "skipped.jsonl"
-    empty, skipped = [0] * len(options.json_keys), 0
-    lines: dict[str, tuple[int, int]] = {}
-    with ExitStack() as stack:
-        about: dict[str, Any] = {
-            "dtype": options.dtype,
-            "eod_token": options.eod_token,
-            "tokenizer": job.tokenizer.describe(),
-        }
-        writers = [stack.enter_context(CorpusWriter(output, **about)) for output in _outputs(job, prefix)]
-        with listing.open("w", encoding="utf-8") as report:
-            for task, chunk, digest in ((t, c, d) for t, found in digests.items() for c, d in enumerate(found or ())):
-                part = parts.read_part(job.part_path(task, chunk))
-                if part is None or part[0]["digest"] != digest:
-                    receipt_path(job, task).unlink()
-                    raise CorpusError(f"{job.part_path(task, chunk)} is damaged. Run again without --join to redo it.")
-                for writer, arrays in zip(writers, parts.arrays_of(*part, options.dtype), strict=True):
-                    writer.extend_tokens(arrays.tokens)
-                    writer.extend_index(arrays.lengths, arrays.counts)
-                empty = [before + count for before, count in zip(empty, part[0]["empty"], strict=True)]
-                for path, start, number, reason in part[0]["skipped"]:
-                    lines[path] = readers.lines_before(path, start, lines.get(path, (0, 0)))
-                    print(json.dumps({"file": path, "line": lines[path][1] + number, "reason": reason}), file=report)
-                    skipped += 1
-        for key, writer in zip(options.json_keys, writers, strict=True):
-            if not writer.documents:
-                cause = f"all lines were skipped or empty; {listing} says why" if skipped else "the inputs have no text"
-                raise CorpusError(f"there is no document for the key {key!r}: {cause}.")
-        Path(prefix + ".receipt.json").unlink(missing_ok=True)
-    if skipped:
-        listing.replace(prefix + ".skipped.jsonl")
-    else:
-        Path(prefix + ".skipped.jsonl").unlink(missing_ok=True)
-    summaries = [Summary(w.prefix, w.documents, w.tokens, n, skipped) for w, n in zip(writers, empty, strict=True)]
-    fields = {
-        "outputs": [{key: value for key, value in asdict(each).items() if key != "prefix"} for each in summaries],
-        "fingerprints": _fingerprints(job, prefix),
-    }
-    write_atomically(
-        Path(prefix + ".receipt.json"), record_text("receipt", VERSION, {**_made_from(job, tasks), **fields})
+    return receipts
+
+
+def _parts(preprocessor: Preprocessor, receipts: dict[int, TaskReceipt]) -> Iterator[Part]:
+    for task, receipt in receipts.items():
+        for chunk, digest in enumerate(receipt.parts):
+            path = preprocessor.part_path(task, chunk)
+            part = read_part(path)
+            if part is None or part.record.digest != digest:
+                preprocessor.receipt_path(task).unlink()
+                raise CorpusError(f"{path} is damaged. Run again without --join to redo it.")
+            yield part
+
+
+def _writer(preprocessor: Preprocessor, prefix: str) -> CorpusWriter:
+    encoder = preprocessor.encoder
+    return CorpusWriter(
+        prefix, dtype=encoder.dtype, eod_token=encoder.eod_token, tokenizer=encoder.tokenizer.describe()
     )
-    shutil.rmtree(job.folder)
-    return summaries
+
+
+class _SkippedListing:
+    """Writes a JSON line for each skipped record. They must come in the order of the inputs."""
+
+    def __init__(self, file: TextIO) -> None:
+        self.count = 0
+        self._file = file
+        self._counter: LineCounter | None = None
+
+    def add(self, record: SkippedRecord) -> None:
+        if self._counter is None or self._counter.path != record.path:
+            self._counter = LineCounter(record.path)
+        line = self._counter.lines_before(record.counted_from) + record.number
+        print(json.dumps({"file": record.path, "line": line, "reason": record.reason}), file=self._file)
+        self.count += 1
+
+
+def _copy(parts: Iterator[Part], writers: list[CorpusWriter], skipped: _SkippedListing) -> list[OutputCounts]:
+    dtype = writers[0].dtype.name
+    empty = [0] * len(writers)
+    for part in parts:
+        for key, documents in enumerate(part.documents(dtype)):
+            writers[key].extend_tokens(documents.tokens)
+            writers[key].extend_index(documents.sequence_lengths, documents.sequence_counts)
+            empty[key] += part.record.empty[key]
+        for record in part.record.skipped:
+            skipped.add(record)
+    return [
+        OutputCounts(
+            documents=writer.documents, tokens=writer.tokens, empty_documents=empty[key], skipped_lines=skipped.count
+        )
+        for key, writer in enumerate(writers)
+    ]
+
+
+def _check_not_empty(preprocessor: Preprocessor, outputs: list[OutputCounts], listing: Path) -> None:
+    for key, counts in zip(preprocessor.reading.json_keys, outputs, strict=True):
+        if counts.documents:
+            continue
+        cause = "the inputs have no text"
+        if counts.skipped_lines:
+            cause = f"all lines were skipped or empty; {listing} says why"
+        raise CorpusError(f"there is no document for the key {key!r}: {cause}.")
+
+
+def _input_files(tasks: list[Task]) -> list[InputFile]:
+    return [InputFile(each.path, each.stamp) for task in tasks for each in task.ranges if each.start == 0]
+
+
+def _output_prefixes(preprocessor: Preprocessor) -> list[str]:
+    return [f"{preprocessor.prefix}_{key}_document" for key in preprocessor.reading.json_keys]
+
+
+def _fingerprints(preprocessor: Preprocessor) -> list[str | None]:
+    """For each pair, what tells it from any other. None for one that has lost its sidecar."""
+    pairs = [Corpus(prefix).pair for prefix in _output_prefixes(preprocessor)]
+    return [pair.fingerprint + pair.sidecar.bin_checksum if pair.sidecar else None for pair in pairs]
+
+
+def _summaries(preprocessor: Preprocessor, outputs: list[OutputCounts]) -> list[Summary]:
+    return [
+        Summary(prefix, counts.documents, counts.tokens, counts.empty_documents, counts.skipped_lines)
+        for prefix, counts in zip(_output_prefixes(preprocessor), outputs, strict=True)
+    ]

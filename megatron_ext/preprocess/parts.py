@@ -1,58 +1,95 @@
-"""A part: the tokens of one chunk of input, in one file that ends with its own record and checksum."""
+"""A part: the tokens of one chunk, in one file.
+
+The file has each key's three arrays, a `PartRecord` in JSON, that record's length, and a checksum of all that. Parts
+are not flushed to the disk, so after a power cut the checksum tells which of them to make again.
+"""
 
 import json
 import os
-from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
+
+from megatron_ext.preprocess.read.chunks import SkippedRecord
+from megatron_ext.preprocess.tokenize.documents import TokenizedDocuments
 
 VERSION = 1
 
-
-class Documents(NamedTuple):
-    tokens: NDArray[Any]
-    lengths: NDArray[np.int32]  # of sequences
-    counts: NDArray[np.int32]  # sequences in each document
+_LENGTH_BYTES = 8
+_CHECKSUM_BYTES = 16
 
 
-def write_part(path: Path, arrays: list[Documents], record: dict[str, Any]) -> None:
-    """The arrays, a JSON record, the record's length, and a checksum of all that."""
-    record = {"version": VERSION, "shapes": [[len(array) for array in each] for each in arrays], **record}
-    text = json.dumps(record).encode()
-    partial, digest = path.with_suffix(f".{os.urandom(6).hex()}.partial"), xxhash.xxh3_128()
-    blocks: list[Any] = [*(array.data for each in arrays for array in each), text, len(text).to_bytes(8, "little")]
+class PartRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """What a part says of itself."""
+
+    version: int = VERSION
+    shapes: list[tuple[int, int, int]]
+    """For each key, its tokens, sequences and documents."""
+    digest: str
+    """Of the chunk's records and of the settings."""
+    skipped: list[SkippedRecord]
+    empty: list[int]
+    """For each key, the documents that were left out because they had no tokens."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """A part that was read back whole."""
+
+    record: PartRecord
+    data: memoryview
+
+    def documents(self, dtype: str) -> list[TokenizedDocuments]:
+        """The arrays of each key, given the type of the tokens."""
+        result = []
+        offset = 0
+        for token_count, sequence_count, document_count in self.record.shapes:
+            tokens = np.frombuffer(self.data, dtype, token_count, offset)
+            offset += tokens.nbytes
+            lengths = np.frombuffer(self.data, "<i4", sequence_count, offset)
+            offset += lengths.nbytes
+            counts = np.frombuffer(self.data, "<i4", document_count, offset)
+            offset += counts.nbytes
+            result.append(TokenizedDocuments(tokens, lengths, counts))
+        return result
+
+
+def write_part(
+    path: Path, keys: list[TokenizedDocuments], *, digest: str, skipped: list[SkippedRecord], empty: list[int]
+) -> None:
+    """Store the documents of each key. `PartRecord` explains the keywords."""
+    shapes = [(len(each.tokens), len(each.sequence_lengths), len(each.sequence_counts)) for each in keys]
+    record = PartRecord(shapes=shapes, digest=digest, skipped=skipped, empty=empty)
+    text = json.dumps(msgspec.to_builtins(record)).encode()  # msgspec refuses a path that is not valid Unicode
+    buffers: list[memoryview | bytes] = [array.data for each in keys for array in each]
+    buffers += [text, len(text).to_bytes(_LENGTH_BYTES, "little")]
+    checksum = xxhash.xxh3_128()
+    partial = path.with_suffix(f".{os.urandom(6).hex()}.partial")  # a killed job's worker may still be writing its own
     try:
         with partial.open("wb") as file:
-            for data in blocks:
-                file.write(data)
-                digest.update(data)
-            file.write(digest.digest())
+            for buffer in buffers:
+                file.write(buffer)
+                checksum.update(buffer)
+            file.write(checksum.digest())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def read_part(path: Path) -> tuple[dict[str, Any], memoryview] | None:
-    """The record and the arrays' bytes. None if the part is missing or damaged: parts are not synced to the disk."""
+def read_part(path: Path) -> Part | None:
+    """None if the part is missing, damaged or of another version."""
     try:
-        data = memoryview(path.read_bytes())
+        content = memoryview(path.read_bytes())
     except FileNotFoundError:
         return None
-    if xxhash.xxh3_128_digest(data[:-16]) != data[-16:]:
+    data = content[:-_CHECKSUM_BYTES]
+    if xxhash.xxh3_128_digest(data) != content[-_CHECKSUM_BYTES:]:
         return None
-    record = json.loads(bytes(data[-24 - int.from_bytes(data[-24:-16], "little") : -24]))
-    return (record, data) if record["version"] == VERSION else None
-
-
-def arrays_of(record: dict[str, Any], data: memoryview, dtype: str) -> Iterator[Documents]:
-    offset = 0
-    for shape in record["shapes"]:
-        arrays = []
-        for count, kind in zip(shape, (dtype, "<i4", "<i4"), strict=True):
-            arrays.append(np.frombuffer(data, kind, count, offset))
-            offset += arrays[-1].nbytes
-        yield Documents(*arrays)
+    record_length = int.from_bytes(data[-_LENGTH_BYTES:], "little")
+    fields = json.loads(bytes(data[-_LENGTH_BYTES - record_length : -_LENGTH_BYTES]))
+    if fields["version"] != VERSION:
+        return None
+    return Part(msgspec.convert(fields, PartRecord), data)

@@ -1,4 +1,7 @@
-"""Worker processes whose death is noticed at once, and that need no `__main__` guard in the caller's script."""
+"""Worker processes whose death is noticed at once, and that need no `__main__` guard in the caller's script.
+
+multiprocessing's pools need that guard wherever they cannot fork, and do not stream a call's results.
+"""
 
 import ctypes
 import gc
@@ -7,101 +10,50 @@ import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any
+from typing import Generic, TypeVar, cast
 
 from megatron_ext.errors import CorpusError, Error
+from megatron_ext.preprocess.tokenize.base import ONE_THREAD
 
-ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "RAYON_NUM_THREADS": "1", "FASTOKENS_BPE_THREADS": "1"}
-Call = tuple[str, tuple[Any, ...]]
+Request = TypeVar("Request")
+Result = TypeVar("Result")
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def tune_process() -> None:
     """For a process that only preprocesses: no threads, and glibc keeps each chunk's buffers for the next."""
     os.environ.update(ONE_THREAD)
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
-        mallopt(-1, 64 << 20)  # M_TRIM_THRESHOLD
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
-def _serve(connection: Connection, target: Any) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    gc.freeze()  # a collection would otherwise copy the parent's pages
-    tune_process()
-    try:
-        target = target or connection.recv()
-        while True:
-            method, arguments = connection.recv()
-            try:
-                for result in getattr(target, method)(*arguments):
-                    connection.send(result)
-                connection.send(None)
-            except (Error, OSError) as error:
-                connection.send(error)
-            except BaseException:  # a panic in a Rust library is no Exception
-                connection.send(RuntimeError(f"a preprocessing worker failed:\n{traceback.format_exc()}"))
-    except (EOFError, OSError):
-        pass  # the parent is gone
+class Pool(Generic[Request, Result]):
+    """Hands each request to a free worker.
 
+    A worker answers with each result that the handler yields, and then with None or with an exception.
 
-def _can_fork() -> bool:
-    """A fork shares the loaded tokenizer, but only a process without other threads forks safely."""
-    return os.path.isdir("/proc/self/task") and len(os.listdir("/proc/self/task")) == 1
+    Args:
+        handler: What the workers call. It must pickle, as must requests and results.
+        workers: How many processes to start.
+    """
 
+    def __init__(self, handler: Callable[[Request], Iterator[Result]], workers: int) -> None:
+        self._handler = handler
+        self._size = workers
+        self._forked: dict[Connection, int] = {}
+        self._spawned: dict[Connection, subprocess.Popen[bytes]] = {}
 
-class Pool:
-    def __init__(self, target: Any, workers: int) -> None:
-        self._workers: dict[Connection, int] = {}
-        self._processes: list[subprocess.Popen[bytes]] = []
-        self._target, self._size = target, workers
-
-    def _start(self) -> Connection:
-        ours, theirs = Pipe()
-        if not _can_fork():
-            command = [sys.executable, "-m", __name__, str(theirs.fileno())]
-            environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-            self._processes.append(subprocess.Popen(command, pass_fds=[theirs.fileno()], env=environment))
-            self._workers[ours] = self._processes[-1].pid
-            theirs.close()
-            ours.send(self._target)
-        elif pid := os.fork():
-            self._workers[ours] = pid
-            theirs.close()
-        else:
-            try:
-                for connection in (ours, *self._workers):
-                    connection.close()
-                _serve(theirs, self._target)
-            finally:
-                os._exit(0)
-        return ours
-
-    def run(self, calls: Iterable[Call]) -> Iterator[Any]:
-        """All that the calls yield, as it comes. Of several errors, that of the earliest call is raised."""
-        busy: dict[Any, int] = {}
-        errors: dict[int, BaseException] = {}
-        waiting = enumerate(calls)
+    def run(self, requests: Iterable[Request]) -> Iterator[Result]:
+        """The results as they come. Of several errors, that of the earliest request is raised."""
         try:
-            idle = [self._start() for _ in range(self._size)]
-            while True:
-                while idle and not errors and (call := next(waiting, None)):
-                    idle[-1].send(call[1])
-                    busy[idle.pop()] = call[0]
-                if errors and all(number > min(errors) for number in busy.values()):
-                    break
-                if not busy:
-                    return
-                ready: list[Any] = wait(busy)
-                for connection in ready:
-                    result = connection.recv()
-                    if result is not None and not isinstance(result, BaseException):
-                        yield result
-                        continue
-                    number = busy.pop(connection)
-                    idle.append(connection)
-                    if result is not None:
-                        errors[number] = result
+            workers = [self._fork() if _can_fork() else self._spawn() for _ in range(self._size)]
+            yield from self._dispatch(workers, enumerate(requests))
         except (EOFError, ConnectionError):
             raise CorpusError(
                 "a preprocessing worker was killed, perhaps for lack of memory. Run the same command again: "
@@ -109,18 +61,89 @@ class Pool:
             ) from None
         finally:
             self._stop()
-        raise errors[min(errors)]
+
+    def _dispatch(self, idle: list[Connection], waiting: Iterator[tuple[int, Request]]) -> Iterator[Result]:
+        busy: dict[Connection, int] = {}  # the number of each worker's request
+        errors: dict[int, BaseException] = {}
+        while True:
+            while idle and not errors and (entry := next(waiting, None)):
+                number, request = entry
+                worker = idle.pop()
+                worker.send(request)
+                busy[worker] = number
+            if errors and all(number > min(errors) for number in busy.values()):
+                raise errors[min(errors)]
+            if not busy:
+                return
+            for worker in cast(list[Connection], wait(busy)):
+                answer = worker.recv()
+                if isinstance(answer, BaseException):
+                    errors[busy.pop(worker)] = answer
+                elif answer is None:
+                    del busy[worker]
+                    idle.append(worker)
+                else:
+                    yield answer
+
+    def _fork(self) -> Connection:
+        ours, theirs = Pipe()
+        pid = os.fork()
+        if pid == 0:
+            try:
+                for connection in (ours, *self._forked, *self._spawned):
+                    connection.close()  # or no worker would notice the parent's death
+                _serve(theirs, self._handler)
+            finally:
+                os._exit(0)
+        theirs.close()
+        self._forked[ours] = pid
+        return ours
+
+    def _spawn(self) -> Connection:
+        ours, theirs = Pipe()
+        command = [sys.executable, "-m", __name__, str(theirs.fileno())]
+        environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+        self._spawned[ours] = subprocess.Popen(command, pass_fds=[theirs.fileno()], env=environment)
+        theirs.close()
+        ours.send(self._handler)
+        return ours
 
     def _stop(self) -> None:
-        started = {process.pid: process for process in self._processes}
-        for connection, pid in self._workers.items():
+        for connection, pid in self._forked.items():
             connection.close()
             os.kill(pid, signal.SIGKILL)
-            if pid in started:
-                started[pid].wait()
-            else:
-                os.waitpid(pid, 0)
+            os.waitpid(pid, 0)
+        for connection, process in self._spawned.items():
+            connection.close()
+            process.kill()
+            process.wait()
+
+
+def _can_fork() -> bool:
+    """A fork shares the loaded tokenizer, but only a process without other threads forks safely."""
+    return os.path.isdir("/proc/self/task") and len(os.listdir("/proc/self/task")) == 1
+
+
+def _serve(parent: Connection, handler: Callable[[Request], Iterator[Result]] | None = None) -> None:
+    """A worker's life. One that was not forked is sent its handler first."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.freeze()  # a collection would otherwise copy the parent's pages
+    tune_process()
+    try:
+        handle = handler or parent.recv()
+        while True:
+            request = parent.recv()
+            try:
+                for result in handle(request):
+                    parent.send(result)
+                parent.send(None)
+            except (Error, OSError) as error:
+                parent.send(error)
+            except BaseException:  # a panic in a Rust library is no Exception
+                parent.send(RuntimeError(f"a preprocessing worker failed:\n{traceback.format_exc()}"))
+    except (EOFError, OSError):
+        pass  # the parent is gone
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])), None)
+    _serve(Connection(int(sys.argv[1])))

@@ -1,100 +1,135 @@
-"""Running the numbered tasks that have no receipt yet."""
+"""Running the tasks that have no receipt yet on a pool of workers, and writing their receipts."""
 
+import logging
 import sys
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from tqdm import tqdm
 
-from megatron_ext.errors import CorpusError
-from megatron_ext.files import read_record, record_text, write_atomically
-from megatron_ext.preprocess import parts, readers
-from megatron_ext.preprocess.inputs import Piece
-from megatron_ext.preprocess.job import Done, Job
-from megatron_ext.preprocess.pool import Call, Pool
+from megatron_ext.messages import NOTE, get_logger
+from megatron_ext.preprocess.parts import read_part
+from megatron_ext.preprocess.pool import Pool
+from megatron_ext.preprocess.read.chunks import Task
+from megatron_ext.preprocess.receipts import TaskReceipt
+from megatron_ext.preprocess.worker import ChunkRequest, ChunkResult, Preprocessor, TaskResult
 
-VERSION = 1
-Tasks = dict[int, list[Piece]]
-
-
-class _Bar(tqdm):  # type: ignore[type-arg]
-    monitor_interval = 0  # its thread would keep the pool from forking
+_log = get_logger(__name__)
 
 
-def receipt_path(job: Job, task: int) -> Path:
-    return job.folder / f"task-{task:06}.json"
+def run_tasks(preprocessor: Preprocessor, tasks: list[Task], workers: int, verbose: bool) -> None:
+    """Make the parts and the receipt of each task that lacks them.
 
-
-def _expected(job: Job, pieces: list[Piece]) -> dict[str, Any]:
-    return {**job.settings, "inputs": [piece._asdict() for piece in pieces]}
-
-
-def finished_parts(job: Job, task: int, pieces: list[Piece]) -> list[str] | None:
-    """The digests of a task's parts, if its receipt holds for these inputs and settings."""
-    try:
-        receipt = read_record(receipt_path(job, task), "task", VERSION, CorpusError, ("parts", "skipped"))
-    except CorpusError:
-        return None
-    holds = (
-        all(receipt.get(key) == value for key, value in _expected(job, pieces).items())
-        and (job.options.on_error == "skip" or not receipt["skipped"])
-        and all(job.part_path(task, chunk).exists() for chunk in range(len(receipt["parts"])))
-    )
-    return list(receipt["parts"]) if holds else None
-
-
-def _is_done(job: Job, task: int, pieces: list[Piece]) -> bool:
-    """Parts are read as well: after a power cut, a receipt may be on the disk without them."""
-    digests = finished_parts(job, task, pieces)
-    found = (parts.read_part(job.part_path(task, chunk)) for chunk in range(len(digests or ())))
-    return digests == [part and part[0]["digest"] for part in found]
-
-
-def _size(pieces: list[Piece]) -> int:
-    return sum(piece.stop - piece.start for piece in pieces)
-
-
-def run_tasks(job: Job, tasks: Tasks, workers: int, say: Callable[[str], None], progress: bool) -> None:
-    todo = {task: pieces for task, pieces in tasks.items() if not _is_done(job, task, pieces)}
-    if len(todo) < len(tasks):
-        say(f"{len(tasks) - len(todo)} of {len(tasks)} tasks are done already")
-    if not todo:
+    Args:
+        preprocessor: The settings, and the work itself.
+        tasks: All tasks, or one machine's share.
+        workers: The most processes to start.
+        verbose: Whether to show messages and a progress bar.
+    """
+    level = message_level(verbose)
+    pending = [task for task in tasks if not _is_finished(preprocessor, task)]
+    if len(pending) < len(tasks):
+        _log.log(level, "%d of %d tasks are done already", len(tasks) - len(pending), len(tasks))
+    if not pending:
         return
-    job.tokenizer.prepare()
-    # A large file that cannot be cut is read here and dealt out in chunks, unless there are enough for all workers.
-    large = {task for task, pieces in todo.items() if _size(pieces) > job.chunk_bytes}
-    dealt = large if len(large) < 2 * workers and workers > 1 else set()
-    workers = workers if dealt else min(workers, len(todo))
-    say(f"Tokenizing with {job.tokenizer.engine}; {len(todo)} tasks on {workers} workers")
-    done: dict[int, dict[int, Done]] = {task: {} for task in todo}
-    chunk_counts: dict[int, int] = {}
+    tokenizer = preprocessor.encoder.tokenizer
+    tokenizer.prepare()
+    read_here = _tasks_to_read_here(pending, preprocessor.chunk_bytes, workers)
+    if not read_here:
+        workers = min(workers, len(pending))
+    _log.log(level, "Tokenizing with %s; %d tasks on %d workers", tokenizer.engine, len(pending), workers)
 
-    def sign(task: int) -> None:
-        if task in done and len(done[task]) == chunk_counts.get(task):
-            results = sorted(done.pop(task).values())
-            fields = {"parts": [each.digest for each in results], "skipped": sum(each.skipped for each in results)}
-            text = record_text("task", VERSION, {**_expected(job, todo[task]), **fields})
-            write_atomically(receipt_path(job, task), text, durable=False)
-
-    def calls() -> Iterator[Call]:
-        for task, pieces in todo.items():
-            receipt_path(job, task).unlink(missing_ok=True)
-            if task not in dealt:
-                yield "run_task", (task, pieces)
-                continue
-            for chunk, blocks in enumerate(readers.chunks(pieces, job.options, job.chunk_bytes)):
-                yield "run_chunk", (task, chunk, blocks)
-            chunk_counts[task] = chunk + 1
-            sign(task)
-
-    total, interval = sum(map(_size, todo.values())), 0.2 if sys.stderr.isatty() else 30
-    with _Bar(total=total, unit="B", unit_scale=True, disable=not progress, mininterval=interval) as bar:
-        for result in Pool(job, workers).run(calls()):
-            if isinstance(result, Done):
-                done[result.task][result.chunk] = result
-                bar.update(result.progress)
-            else:
-                chunk_counts[result.task] = result.chunks
-            sign(result.task)
+    tracker = _Tracker(preprocessor, pending)
+    total = sum(task.size for task in pending)
+    interval = 0.2 if sys.stderr.isatty() else 30
+    with _ProgressBar(total=total, unit="B", unit_scale=True, disable=not verbose, mininterval=interval) as bar:
+        requests = _requests(preprocessor, pending, read_here, tracker)
+        for result in Pool(preprocessor.handle, workers).run(requests):
+            tracker.add(result)
+            if isinstance(result, ChunkResult):
+                bar.update(result.file_bytes)
         bar.update(total - bar.n)
+
+
+def message_level(verbose: bool) -> int:
+    """The level at which a job logs what it does."""
+    return NOTE if verbose else logging.DEBUG
+
+
+def _is_finished(preprocessor: Preprocessor, task: Task) -> bool:
+    """The parts are read as well: after a power cut, a receipt may be on the disk without them."""
+    receipt = preprocessor.valid_receipt(task)
+    if receipt is None:
+        return False
+    for chunk, digest in enumerate(receipt.parts):
+        part = read_part(preprocessor.part_path(task.number, chunk))
+        if part is None or part.record.digest != digest:
+            return False
+    return True
+
+
+def _tasks_to_read_here(tasks: list[Task], chunk_bytes: int, workers: int) -> set[int]:
+    """The large files that cannot be cut, if they are too few to keep all workers busy.
+
+    This process then reads them, and hands their chunks to whichever worker is free.
+    """
+    large = {task.number for task in tasks if task.size > chunk_bytes}
+    if workers > 1 and len(large) < 2 * workers:
+        return large
+    return set()
+
+
+@dataclass
+class _OpenTask:
+    task: Task
+    results: dict[int, ChunkResult] = field(default_factory=dict)
+    chunks: int | None = None
+    """Unknown until the task is read to its end."""
+
+
+class _Tracker:
+    """Gathers results, which come in any order, and writes a task's receipt once it has them all."""
+
+    def __init__(self, preprocessor: Preprocessor, tasks: list[Task]) -> None:
+        self._preprocessor = preprocessor
+        self._open = {task.number: _OpenTask(task) for task in tasks}
+
+    def add(self, result: ChunkResult | TaskResult) -> None:
+        state = self._open[result.task]
+        if isinstance(result, ChunkResult):
+            state.results[result.number] = result
+        else:
+            state.chunks = result.chunks
+        if len(state.results) == state.chunks:
+            self._write_receipt(self._open.pop(result.task))
+
+    def _write_receipt(self, state: _OpenTask) -> None:
+        results = [state.results[number] for number in sorted(state.results)]
+        settings = self._preprocessor.settings
+        receipt = TaskReceipt(
+            tokenizer=settings.tokenizer,
+            options=settings.options,
+            inputs=state.task.ranges,
+            parts=[each.digest for each in results],
+            skipped=sum(each.skipped for each in results),
+        )
+        receipt.write(self._preprocessor.receipt_path(state.task.number), durable=False)
+
+
+def _requests(
+    preprocessor: Preprocessor, tasks: list[Task], read_here: set[int], tracker: _Tracker
+) -> Iterator[Task | ChunkRequest]:
+    for task in tasks:
+        preprocessor.receipt_path(task.number).unlink(missing_ok=True)
+        if task.number not in read_here:
+            yield task
+            continue
+        chunks = 0
+        for request in preprocessor.requests_of(task):
+            yield request
+            chunks += 1
+        tracker.add(TaskResult(task.number, chunks))
+
+
+class _ProgressBar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # its thread would keep the pool from forking

@@ -14,9 +14,9 @@ import pytest
 from backports import zstd
 
 import megatron_ext as mx
-from megatron_ext.preprocess import inputs, readers
-from megatron_ext.preprocess.job import Job
-from megatron_ext.preprocess.options import Options
+from megatron_ext.preprocess.read import chunks, formats, lines
+from megatron_ext.preprocess.read.base import ReadOptions
+from megatron_ext.preprocess.read.inputs import list_files
 from tests.preprocess.support import TEXTS, build, jsonl, texts_in
 
 HALVES = [jsonl(TEXTS[:40]).encode(), jsonl(TEXTS[40:]).encode()]
@@ -66,12 +66,13 @@ FILES = {
 
 def read_here(name):
     """The readers alone, without worker processes."""
-    options = Options(("text",), False, None, "uint16", "auto", "file", 1 << 20, "refuse")
-    job = Job(Path(), options, None, "", 512)
-    blocks = [
-        b for task in inputs.plan_tasks([name], "auto", 512) for c in readers.chunks(task, options, 512) for b in c
-    ]
-    return [document[0][0] for document in job.documents(blocks, [])]
+    options = ReadOptions(max_document_bytes=1 << 20)
+    texts = []
+    for task in chunks.plan_tasks([name], "auto", 512):
+        for chunk in chunks.read_chunks(task, options, 512):
+            documents, _ = chunks.parse_chunk(chunk, options)
+            texts += [document[0][0] for document in documents]
+    return texts
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -81,7 +82,7 @@ def test_every_way_of_saving_gives_the_clean_result(name, small_tasks):
 
 @pytest.mark.parametrize("read_size", [1, 7, 64])
 def test_records_may_straddle_any_read(read_size, monkeypatch):
-    monkeypatch.setattr(readers, "_READ", read_size)
+    monkeypatch.setattr(lines, "READ_BYTES", read_size)
     for name in ("array.json", "crlf.jsonl", "blank.jsonl"):
         Path(name).write_bytes(FILES[name].encode())
         assert read_here(name) == TEXTS
@@ -115,9 +116,12 @@ def test_garbage_in_jsonl_is_named_or_parsed_as_python_parses_it():
         )
         Path("in.jsonl").write_bytes(damaged)
         try:
-            assert read_here("in.jsonl") == [json.loads(line)["text"] for line in damaged.splitlines() if line]
-        except mx.CorpusError as error:
-            assert "in.jsonl, line" in str(error)
+            expected = [json.loads(line)["text"].encode().decode() for line in damaged.splitlines() if line]
+        except (ValueError, KeyError):
+            with pytest.raises(mx.CorpusError, match="in.jsonl, line"):
+                read_here("in.jsonl")
+        else:
+            assert read_here("in.jsonl") == expected
 
 
 BAD_LINES = {
@@ -230,3 +234,35 @@ def test_a_glob_passes_over_our_outputs_and_unfinished_copies():
     for name in ("a.parts/in.jsonl", "a.parts/_temporary/in.jsonl"):
         Path(name).write_text(jsonl())
     assert build(None, "a.parts/*", "a.parts/out") == build(None, "a.parts/*", "a.parts/out") == TEXTS
+
+
+def test_items_of_an_array_are_read_and_skipped_as_lines_of_jsonl_are():
+    items = [b'{"text": "a", "score": NaN}', b'{"text": "\\ud83d b"}', b'{"text": "caf\xe9"}', b"12", b'{"text": "b"}']
+    array = b"[\n" + b",\n".join(items) + b"\n]\n"
+    assert build(array, "in.json", on_error="skip") == ["a", "b"]
+    listed = [json.loads(line) for line in Path("out.skipped.jsonl").read_text().splitlines()]
+    assert [each["line"] for each in listed] == [3, 4, 5]
+    assert "lone surrogate" in listed[0]["reason"] and "not UTF-8" in listed[1]["reason"]
+
+
+def test_an_item_that_never_ends_is_refused_at_the_limit(monkeypatch):
+    monkeypatch.setattr(lines, "READ_BYTES", 1000)
+    Path("in.json").write_text('[{"text": "a"},\n{"text": "' + "x" * (5 << 20))
+    with pytest.raises(mx.CorpusError, match="in.json, line 2: .* limit of 1048576 bytes"):
+        read_here("in.json")
+
+
+def test_a_new_format_is_one_entry_of_the_table(monkeypatch):
+    shouted = formats.InputFormat(
+        endings=(".shout",),
+        matches=lambda path, head: path.endswith(".shout"),
+        read=lines.read,
+        parse=lambda record, options: [[record.decode().upper()]],
+    )
+    table = {"shout": shouted, **formats.FORMATS}
+    monkeypatch.setattr(formats, "FORMATS", table)
+    monkeypatch.setattr(chunks, "FORMATS", table)
+    Path("d").mkdir()
+    Path("d/a.shout").write_text("a\nb\n")
+    (path,) = list_files(["d"], print)
+    assert read_here(path) == ["A", "B"]

@@ -12,7 +12,7 @@ import pytest
 
 import megatron_ext as mx
 from megatron_ext.files import locked
-from tests.helpers import COMMAND, process, words
+from tests.helpers import COMMAND, command, process, words
 from tests.preprocess.support import TEXTS, build, jsonl, pair_bytes, texts_in
 
 
@@ -53,8 +53,8 @@ def test_a_rerun_does_only_what_is_missing_damaged_or_changed(small_tasks):
 
 def test_a_finished_job_is_not_done_again_unless_something_changed():
     build(jsonl())
-    inode = os.stat("out_text_document.bin").st_ino
-    assert build(None) == TEXTS and os.stat("out_text_document.bin").st_ino == inode
+    with open("out_text_document.bin") as held:  # so that a new file could not get its inode
+        assert build(None) == TEXTS and os.path.samestat(os.fstat(held.fileno()), os.stat(held.name))
     assert build(jsonl(["new"])) == ["new"]
     assert build(None, append_eod=True, eod_token=33) == ["new!"]
     os.remove("out_text_document.bin")
@@ -87,7 +87,10 @@ def test_after_a_kill_or_a_full_disk_a_rerun_gives_identical_bytes(victim):
     if victim != "disk":
         os.kill(psutil.Process(job.pid).children()[0].pid if victim == "worker" else job.pid, signal.SIGKILL)
     errors = job.communicate(timeout=30)[1]
-    assert job.returncode and {"worker": "was killed", "job": "", "disk": "File too large"}[victim] in errors
+    if victim == "job":
+        assert job.returncode == -signal.SIGKILL
+    else:
+        assert job.returncode > 0 and {"worker": "was killed", "disk": "File too large"}[victim] in errors
     assert not list(Path().glob("out_*"))
     rerun = process(arguments)
     assert "tasks are done already" in rerun.stderr and "80,000 documents" in rerun.stdout
@@ -98,3 +101,30 @@ def test_preprocessing_imports_no_torch():
     Path("in.jsonl").write_text(jsonl())
     script = "import megatron_ext as mx, sys; mx.build_corpus('in.jsonl', 'o', tokenizer='bytes'); mx.Plan, mx.Blend; "
     assert subprocess.check_output([sys.executable, "-c", script + "print('torch' in sys.modules)"]) == b"False\n"
+
+
+def test_the_slurm_scripts_repeat_the_job_with_its_settings():
+    Path("in.jsonl").write_text(jsonl(title="t"))
+    job = "preprocess --input in.jsonl --output-prefix out --tokenizer bytes --json-keys title text --eod-token 0"
+    status, scripts = command(f"{job} --append-eod --workers 1 --slurm --shares 2 --time 5 --dry-run")
+    assert status == 0 and "--array=0-1" in scripts and "--cpus-per-task=1" in scripts and "--time=5" in scripts
+    _, array, join = scripts.split("#!/bin/bash")
+    for script, number in ((array, "0"), (array, "1"), (join, "")):
+        subprocess.run(["bash", "-c", script], env=os.environ | {"SLURM_ARRAY_TASK_ID": number}, check=True)
+    assert texts_in("out_title_document") == ["t\0"] * len(TEXTS)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--shares 2", "--shares needs --slurm"),
+        ("--partition a", "--partition needs --slurm"),
+        ("--task 0/2 --join", "cannot both be given"),
+        ("--task 2", "of the form I/N"),
+        ("--task 2/2", "from 0 to n - 1"),
+        ("--workers 0", "at least 1"),
+    ],
+)
+def test_flags_that_could_not_take_effect_are_refused(flags, cause):
+    status, errors = command(f"preprocess --input in.jsonl --output-prefix out --tokenizer bytes {flags}")
+    assert status == 2 and cause in errors

@@ -10,8 +10,10 @@ import sentencepiece
 import tokenizers
 
 import megatron_ext as mx
-from megatron_ext.preprocess import tokenizer_files
-from megatron_ext.preprocess.tokenizers import TokenizerSpec
+from megatron_ext.preprocess.tokenize import files as tokenizer_files
+from megatron_ext.preprocess.tokenize.base import Encoded, TokenizerSpec
+from megatron_ext.preprocess.tokenize.digits import DigitEngine
+from megatron_ext.preprocess.tokenize.load import load_tokenizer
 from tests.helpers import ROOT, command
 from tests.preprocess.support import TEXTS, jsonl
 
@@ -29,6 +31,8 @@ def folder(name):
     try:
         return tokenizer_files.find(name).parent
     except mx.ConfigError as error:
+        if "the hub did not give it" not in str(error):
+            raise
         pytest.skip(str(error))
 
 
@@ -84,11 +88,11 @@ def test_sentencepiece():
 
 
 def test_a_difference_between_the_engines_stops_the_job():
-    tokenizer = TokenizerSpec(str(folder(GPT2)), engine="fastokens").load()
+    tokenizer = load_tokenizer(TokenizerSpec(str(folder(GPT2)), engine="fastokens"))
     tokens, lengths = tokenizer.encode(SAMPLES)
-    tokenizer.cross_check(SAMPLES, (tokens, lengths))
+    tokenizer.cross_check(SAMPLES, Encoded(tokens, lengths))
     with pytest.raises(mx.CorpusError, match="different ids"):
-        tokenizer.cross_check(SAMPLES, (tokens + 1, lengths))
+        tokenizer.cross_check(SAMPLES, Encoded(tokens + 1, lengths))
 
 
 def test_no_code_runs_and_no_end_token_is_guessed():
@@ -118,7 +122,9 @@ def test_a_normalizer_follows_the_references_unicode_tables():
     settings = json.loads((folder(GPT2) / "tokenizer.json").read_text())
     Path("nfc.json").write_text(json.dumps(settings | {"normalizer": {"type": "NFC"}}))
     texts = ["\u0c1c\u0c4d\u0c3c", "\u0628\u08d3\u0650", "a\u07fd\u0323"]  # marks from Unicode 11 and 14
-    chosen, expected = (TokenizerSpec("nfc.json", engine=each).load().encode(texts) for each in ("auto", "tokenizers"))
+    chosen, expected = (
+        load_tokenizer(TokenizerSpec("nfc.json", engine=each)).encode(texts) for each in ("auto", "tokenizers")
+    )
     assert chosen[0].tolist() == expected[0].tolist()
 
 
@@ -134,5 +140,7 @@ def test_digits_and_other_numerals_are_split_as_the_reference_splits_them():
     rng = random.Random(0)
     pieces = [*"0179aZ'.  \n\t²½٣Ⅳ〇一é🙂𝟘\U00011f50\U0001ccf0", "'s", "<|im_end|>", "<|im_", "  "]
     texts = ["".join(rng.choices(pieces, k=rng.randint(1, 12))) for _ in range(3000)]
-    chosen, expected = (TokenizerSpec(str(folder(SMOL)), engine=e).load().encode(texts) for e in ("auto", "tokenizers"))
+    fast, slow = (load_tokenizer(TokenizerSpec(str(folder(SMOL)), engine=each)) for each in ("auto", "tokenizers"))
+    assert isinstance(fast._fast, DigitEngine)  # or the reference would be compared with itself
+    chosen, expected = fast.encode(texts), slow.encode(texts)
     assert [each.tolist() for each in chosen] == [each.tolist() for each in expected]

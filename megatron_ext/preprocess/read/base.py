@@ -1,0 +1,88 @@
+"""The values that the readers of all formats share."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal, TypeAlias, get_args
+
+import msgspec
+
+from megatron_ext.errors import ConfigError, one_of, whole
+
+MAX_DOCUMENT_BYTES = 64 << 20
+
+TextUnit: TypeAlias = Literal["file", "paragraph", "line"]
+OnError: TypeAlias = Literal["refuse", "skip"]
+
+Record: TypeAlias = bytes | dict[str, object]
+"""What becomes one document: bytes that are not parsed yet, or a table's row."""
+
+Document: TypeAlias = list[list[str]]
+"""For each of `ReadOptions.json_keys`, the texts under it. Each text becomes one sequence."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """How inputs are read. `build_corpus` describes each field."""
+
+    json_keys: tuple[str, ...] = ("text",)
+    input_format: str = "auto"
+    text_unit: str = "file"
+    max_document_bytes: int = MAX_DOCUMENT_BYTES
+    on_error: str = "refuse"
+
+    def __post_init__(self) -> None:
+        keys = self.json_keys
+        if not keys or len(set(keys)) < len(keys) or not all(key and "/" not in key for key in keys):
+            raise ConfigError(
+                f"json_keys become part of file names, so they must differ and have no slash; got {keys}."
+            )
+        one_of("text_unit", self.text_unit, get_args(TextUnit))
+        one_of("on_error", self.on_error, get_args(OnError))
+        whole("max_document_bytes", self.max_document_bytes)
+
+
+class FileRange(msgspec.Struct, frozen=True, kw_only=True):
+    """A whole file, or those of its lines that begin from byte `start` and before byte `stop`. Receipts store it."""
+
+    path: str
+    format: str
+    size: int
+    """Of the whole file."""
+    stamp: str
+    """See `stamp_of`."""
+    start: int
+    stop: int
+
+
+class Block(msgspec.Struct, frozen=True, kw_only=True):
+    """Consecutive records of one file: about a megabyte of them."""
+
+    source: FileRange
+    records: list[Record]
+    numbers: list[int]
+    """The line or row at which each record begins, from 1."""
+    counted_from: int = 0
+    """The byte of the file at which line 1 begins. Counting the lines before it is left until an error needs them."""
+    size: int
+    """The bytes in the records."""
+    file_bytes: int
+    """The bytes of the file, which may be compressed, that the records stand for."""
+
+
+class BadRecordError(Exception):
+    """A record has no document. The message says why, as in "it has no key 'text'".
+
+    Args:
+        reason: The message.
+        way_out: What the user can do besides mending the record, where skipping it is not the best advice.
+    """
+
+    def __init__(self, reason: str, *, way_out: str | None = None) -> None:
+        super().__init__(reason)
+        self.way_out = way_out
+
+
+def stamp_of(path: str) -> str:
+    """A text that changes whenever the file does."""
+    status = os.stat(path)
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"

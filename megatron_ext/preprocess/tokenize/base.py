@@ -1,0 +1,110 @@
+"""The interface of all tokenizers."""
+
+import itertools
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence, Sized
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple, Self, TypeAlias
+
+import msgspec
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from megatron_ext.corpus.sidecar import TokenizerRecord
+
+Engine: TypeAlias = Literal["auto", "fastokens", "tokenizers"]
+
+ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "RAYON_NUM_THREADS": "1", "FASTOKENS_BPE_THREADS": "1"}
+"""The environment in which the tokenizers' libraries start no threads."""
+
+
+@dataclass(frozen=True)
+class TokenizerSpec:
+    """A tokenizer as the user names it. `build_corpus` describes the fields."""
+
+    name: str
+    merge_file: str | None = None
+    special_tokens: bool = True
+    engine: str = "auto"
+    file: Path | None = None
+    """What `name` was found to be, so that workers need not ask the hub again."""
+
+
+class Encoded(NamedTuple):
+    """A batch of texts as tokens."""
+
+    ids: NDArray[np.integer]
+    """Those of all texts, end to end."""
+    lengths: NDArray[np.int64]
+    """How many each text has."""
+
+    @classmethod
+    def from_rows(cls, rows: Sequence[Sequence[int]]) -> Self:
+        """From a list of ids for each text."""
+        lengths = lengths_of(rows)
+        ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32, int(lengths.sum()))
+        return cls(ids, lengths)
+
+    def row(self, number: int) -> NDArray[np.integer]:
+        """The ids of one text."""
+        start = self.lengths[:number].sum()
+        return self.ids[start : start + self.lengths[number]]
+
+
+class Tokenizer(ABC):
+    """Encodes batches of texts.
+
+    Attributes:
+        spec: What it was loaded from.
+        engine: The library that runs it, for people to read. It is known after `prepare`.
+        vocab_size: One more than the largest id.
+        eod_token: The end token that its files name, if they name one.
+        vocabulary_digest: Equal for tokenizers whose ids mean the same, whatever files they came from.
+        files_digest: Equal for tokenizers that give the same ids for every text. Stored work depends on it.
+    """
+
+    spec: TokenizerSpec
+    engine: str
+    vocab_size: int
+    eod_token: int | None
+    vocabulary_digest: str
+    files_digest: str
+
+    @abstractmethod
+    def encode(self, texts: list[str]) -> Encoded:
+        """The tokens of at least one text."""
+
+    @abstractmethod
+    def decode(self, ids: list[int]) -> str:
+        """The text of some tokens, special ones included."""
+
+    def prepare(self) -> None:  # noqa: B027
+        """Do the loading that forked workers can share."""
+
+    def cross_check(self, texts: list[str], encoded: Encoded) -> None:  # noqa: B027
+        """If a quicker library stands in for the reference: refuse a sample of `encoded` on which they differ."""
+
+    def describe(self) -> TokenizerRecord:
+        """What a corpus's sidecar stores."""
+        name = self.spec.name
+        if name != "bytes" and os.path.exists(name):
+            name = os.path.abspath(name)
+        merge_file = os.path.abspath(self.spec.merge_file) if self.spec.merge_file else None
+        return TokenizerRecord(
+            name=name, merge_file=merge_file, vocab_size=self.vocab_size, digest=self.vocabulary_digest
+        )
+
+
+def lengths_of(rows: Sequence[Sized]) -> NDArray[np.int64]:
+    """The length of each row."""
+    return np.fromiter(map(len, rows), np.int64, len(rows))
+
+
+def vocabulary_digest(vocab: dict[str, int]) -> str:
+    """A checksum of which token has which id."""
+    tokens = sorted(vocab, key=vocab.__getitem__)
+    ids = sorted(vocab.values())
+    return xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode([tokens, ids]))

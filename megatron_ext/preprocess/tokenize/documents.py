@@ -1,0 +1,120 @@
+"""From a chunk's texts to the arrays that a corpus stores."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megatron_ext.corpus.format import dtype_for
+from megatron_ext.errors import ConfigError, CorpusError, Error, whole
+from megatron_ext.preprocess.tokenize.base import Encoded, Tokenizer, lengths_of
+from megatron_ext.preprocess.tokenize.load import load_tokenizer
+
+_BATCH_CHARACTERS = 1 << 18
+_BATCHES_PER_CHECK = 8  # starting with the first of each chunk
+
+
+class TokenizedDocuments(NamedTuple):
+    """Documents as `CorpusWriter` takes them in bulk."""
+
+    tokens: NDArray[np.integer]
+    sequence_lengths: NDArray[np.int32]
+    sequence_counts: NDArray[np.int32]
+    """The sequences in each document."""
+
+
+class DocumentEncoder:
+    """Tokenizes documents, and ends each with the end token if asked to.
+
+    It pickles without its tokenizer, which the other process loads from the same files.
+
+    Args:
+        tokenizer: A loaded tokenizer.
+        append_eod: Whether to end each document with the end token.
+        eod_token: The end token, in place of the tokenizer's own.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, append_eod: bool, eod_token: int | None) -> None:
+        self.spec = tokenizer.spec
+        self.files_digest = tokenizer.files_digest
+        self.dtype = dtype_for(tokenizer.vocab_size)
+        self.append_eod = append_eod
+        self.eod_token = _checked_end_token(tokenizer, eod_token, needed=append_eod)
+        self._tokenizer: Tokenizer | None = tokenizer
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_tokenizer": None}
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The tokenizer, loaded anew after pickling."""
+        if self._tokenizer is None:
+            tokenizer = load_tokenizer(self.spec)
+            if tokenizer.files_digest != self.files_digest:
+                raise CorpusError(f"the tokenizer {self.spec.name} changed while the job ran.")
+            self._tokenizer = tokenizer
+        return self._tokenizer
+
+    def encode(self, documents: list[list[str]]) -> TokenizedDocuments:
+        """Each text becomes a sequence. Sequences and documents without tokens are left out."""
+        texts = [text for document in documents for text in document if text]
+        owners = np.array([number for number, document in enumerate(documents) for text in document if text], np.int64)
+        tokens, lengths = self._encode_texts(texts)
+        has_tokens = lengths > 0
+        lengths = lengths[has_tokens]
+        counts = np.bincount(owners[has_tokens])
+        counts = counts[counts > 0]
+        if self.append_eod and self.eod_token is not None:  # it joins the last sequence, as in Megatron
+            last_sequences = np.cumsum(counts) - 1
+            document_ends = np.cumsum(lengths)[last_sequences]
+            tokens = np.insert(tokens, document_ends, self.eod_token)
+            lengths[last_sequences] += 1
+        return TokenizedDocuments(tokens, lengths.astype("<i4"), counts.astype("<i4"))
+
+    def _encode_texts(self, texts: list[str]) -> Encoded:
+        tokens = [np.empty(0, self.dtype)]
+        lengths = [np.empty(0, np.int64)]
+        for number, batch in enumerate(_batches(texts)):
+            encoded = self._encode_batch(batch)
+            if number % _BATCHES_PER_CHECK == 0:
+                self.tokenizer.cross_check(batch, encoded)
+            tokens.append(encoded.ids.astype(self.dtype))
+            lengths.append(encoded.lengths)
+        return Encoded(np.concatenate(tokens), np.concatenate(lengths))
+
+    def _encode_batch(self, texts: list[str]) -> Encoded:
+        try:
+            encoded = self.tokenizer.encode(texts)
+        except (Error, MemoryError):
+            raise
+        except Exception as error:
+            raise CorpusError(f"the tokenizer failed on a text near {texts[0][:60]!r}: {error}") from None
+        largest = encoded.ids.max(initial=0)
+        if largest >= self.tokenizer.vocab_size:
+            raise CorpusError(f"the tokenizer gave id {largest}, beyond its {self.tokenizer.vocab_size} tokens.")
+        return encoded
+
+
+def _batches(texts: list[str]) -> Iterator[list[str]]:
+    """Runs of texts that have about `_BATCH_CHARACTERS` together."""
+    lengths = lengths_of(texts)
+    starts = np.cumsum(lengths) - lengths
+    first = 0
+    while first < len(texts):
+        stop = int(np.searchsorted(starts, starts[first] + _BATCH_CHARACTERS))
+        yield texts[first:stop]
+        first = stop
+
+
+def _checked_end_token(tokenizer: Tokenizer, given: int | None, needed: bool) -> int | None:
+    token = tokenizer.eod_token
+    if given is not None:
+        token = whole("eod_token", given, 0)
+    if token is None and needed:
+        raise ConfigError(
+            f"the tokenizer {tokenizer.spec.name} does not name one end token. Give its id with --eod-token."
+        )
+    if token is not None and not 0 <= token < tokenizer.vocab_size:
+        raise ConfigError(f"the end token {token} is beyond the tokenizer's {tokenizer.vocab_size} tokens.")
+    return token

@@ -1,0 +1,60 @@
+"""The tokenizers that have only one way to run: bytes, and SentencePiece."""
+
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from megatron_ext.errors import ConfigError
+from megatron_ext.preprocess.tokenize import files
+from megatron_ext.preprocess.tokenize.base import Encoded, Tokenizer, TokenizerSpec, lengths_of, vocabulary_digest
+
+
+class ByteTokenizer(Tokenizer):
+    """UTF-8 bytes are ids 0 to 255, and 256 ends a document."""
+
+    engine = "bytes"
+    vocab_size = 257
+    eod_token = 256
+    vocabulary_digest = "bytes"
+    files_digest = "bytes"
+
+    def __init__(self, spec: TokenizerSpec) -> None:
+        self.spec = spec
+
+    def encode(self, texts: list[str]) -> Encoded:
+        rows = [text.encode() for text in texts]
+        return Encoded(np.frombuffer(b"".join(rows), np.uint8), lengths_of(rows))
+
+    def decode(self, ids: list[int]) -> str:
+        pieces = [b"<eod>" if token == self.eod_token else bytes([token]) for token in ids]
+        return b"".join(pieces).decode(errors="replace")
+
+
+class SentencePieceTokenizer(Tokenizer):
+    """A .model file."""
+
+    def __init__(self, spec: TokenizerSpec, path: Path) -> None:
+        try:
+            import sentencepiece
+        except ImportError:
+            raise ConfigError(f"{path} needs the sentencepiece package: pip install sentencepiece") from None
+        data = files.read_bytes(path)
+        model = sentencepiece.SentencePieceProcessor()
+        try:
+            model.LoadFromSerializedProto(data)
+        except (RuntimeError, OSError, ValueError) as error:
+            raise ConfigError(f"{path} is not a SentencePiece model: {error}") from None
+        self._model = model
+        self.spec = spec
+        self.engine = f"sentencepiece {sentencepiece.__version__}"
+        self.vocab_size = len(model)
+        self.eod_token = model.eos_id() if model.eos_id() >= 0 else None
+        self.vocabulary_digest = vocabulary_digest({model.id_to_piece(token): token for token in range(len(model))})
+        self.files_digest = xxhash.xxh3_128_hexdigest(data)
+
+    def encode(self, texts: list[str]) -> Encoded:
+        return Encoded.from_rows(self._model.encode(texts, num_threads=1))
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._model.decode(ids))

@@ -1,0 +1,150 @@
+"""What a worker process does: turn a chunk of records into a part, unless that part is there already."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import xxhash
+
+from megatron_ext.files import digest_of
+from megatron_ext.preprocess.parts import read_part, write_part
+from megatron_ext.preprocess.read.base import ReadOptions
+from megatron_ext.preprocess.read.chunks import Chunk, Task, parse_chunk, read_chunks
+from megatron_ext.preprocess.receipts import OutputSettings, Settings, TaskReceipt, TokenizerSettings
+from megatron_ext.preprocess.tokenize.documents import DocumentEncoder
+
+
+class ChunkRequest(NamedTuple):
+    """A chunk that is read already, and its place."""
+
+    task: int
+    number: int
+    chunk: Chunk
+
+
+class ChunkResult(NamedTuple):
+    """A chunk's part is on the disk."""
+
+    task: int
+    number: int
+    digest: str
+    skipped: int
+    file_bytes: int
+
+
+class TaskResult(NamedTuple):
+    """A task is read to its end, and had this many chunks."""
+
+    task: int
+    chunks: int
+
+
+@dataclass(frozen=True)
+class Preprocessor:
+    """How the inputs become parts, and where those go. Every worker has a copy.
+
+    Attributes:
+        prefix: The absolute output prefix.
+        reading: How records are read.
+        encoder: How documents are tokenized.
+        chunk_bytes: The size of tasks and chunks.
+    """
+
+    prefix: str
+    reading: ReadOptions
+    encoder: DocumentEncoder
+    chunk_bytes: int
+
+    @cached_property
+    def settings(self) -> Settings:
+        """What stored work must have been made with, to be used again."""
+        encoder = self.encoder
+        return Settings(
+            tokenizer=TokenizerSettings(
+                digest=encoder.files_digest, special_tokens=encoder.spec.special_tokens, engine=encoder.spec.engine
+            ),
+            options=OutputSettings(
+                json_keys=self.reading.json_keys,
+                append_eod=encoder.append_eod,
+                eod_token=encoder.eod_token,
+                dtype=encoder.dtype,
+                input_format=self.reading.input_format,
+                text_unit=self.reading.text_unit,
+                max_document_bytes=int(self.reading.max_document_bytes),
+            ),
+        )
+
+    @property
+    def folder(self) -> Path:
+        """Holds the parts and the tasks' receipts, until they are joined."""
+        return Path(self.prefix + ".parts")
+
+    def part_path(self, task: int, chunk: int) -> Path:
+        """The file of one chunk's tokens."""
+        return self.folder / f"task-{task:06}-{chunk:06}.part"
+
+    def receipt_path(self, task: int) -> Path:
+        """The file that says that a task is finished."""
+        return self.folder / f"task-{task:06}.json"
+
+    def valid_receipt(self, task: Task) -> TaskReceipt | None:
+        """The task's receipt, if it holds for these inputs and settings and all its parts exist."""
+        receipt = TaskReceipt.read(self.receipt_path(task.number))
+        if receipt is None or receipt.settings != self.settings or receipt.inputs != task.ranges:
+            return None
+        if receipt.skipped and self.reading.on_error != "skip":
+            return None
+        if not all(self.part_path(task.number, chunk).exists() for chunk in range(len(receipt.parts))):
+            return None
+        return receipt
+
+    def requests_of(self, task: Task) -> Iterator[ChunkRequest]:
+        """Read a task, chunk by chunk."""
+        for number, chunk in enumerate(read_chunks(task, self.reading, self.chunk_bytes)):
+            yield ChunkRequest(task.number, number, chunk)
+
+    def handle(self, request: Task | ChunkRequest) -> Iterator[ChunkResult | TaskResult]:
+        """Do a whole task, or one chunk that another process has read."""
+        if isinstance(request, ChunkRequest):
+            yield self._make_part(request)
+            return
+        chunks = 0
+        for chunk_request in self.requests_of(request):
+            yield self._make_part(chunk_request)
+            chunks += 1
+        yield TaskResult(request.number, chunks)
+
+    def _make_part(self, request: ChunkRequest) -> ChunkResult:
+        path = self.part_path(request.task, request.number)
+        digest = self._digest(request.chunk)
+        skipped = 0
+        if not _is_reusable(path, digest):
+            skipped = self._tokenize(request.chunk, path, digest)
+        file_bytes = sum(block.file_bytes for block in request.chunk)
+        return ChunkResult(request.task, request.number, digest, skipped, file_bytes)
+
+    def _digest(self, chunk: Chunk) -> str:
+        """Of all that a part depends on. The file's name and time are not among that."""
+        digest = xxhash.xxh3_128(digest_of(msgspec.to_builtins(self.settings)).encode())
+        for block in chunk:
+            digest.update(msgspec.msgpack.encode([block.source.format, block.records], enc_hook=repr))
+        return digest.hexdigest()
+
+    def _tokenize(self, chunk: Chunk, path: Path, digest: str) -> int:
+        """Write the part, and return how many records were skipped."""
+        documents, skipped = parse_chunk(chunk, self.reading)
+        keys = []
+        for key in range(len(self.reading.json_keys)):
+            keys.append(self.encoder.encode([document[key] for document in documents]))
+        empty = [len(documents) - len(each.sequence_counts) for each in keys]
+        write_part(path, keys, digest=digest, skipped=skipped, empty=empty)
+        return len(skipped)
+
+
+def _is_reusable(path: Path, digest: str) -> bool:
+    """A part with skipped records is not: `on_error` may have changed, and so may their files and lines."""
+    part = read_part(path)
+    return part is not None and part.record.digest == digest and not part.record.skipped
