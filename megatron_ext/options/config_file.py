@@ -1,10 +1,12 @@
 """Configuration files: a flat YAML mapping of flags without their dashes.
 
 YAML's own types play no part. Each value is read as words, by the type of its option, just as on the command line. So
-`1e-3` is a number and `12:00:00` is text, where YAML 1.1 would have it the other way round.
+`1e-3` is a number and `12:00:00` is text, where YAML 1.1 would have it the other way round. A leading `~/` is the
+home folder, as a shell would make it.
 """
 
 import difflib
+import os
 import re
 import shlex
 from collections.abc import Collection, Mapping
@@ -31,6 +33,10 @@ class _Key:
     option: Option
     shorthand_for: str | None = None
 
+    @property
+    def is_switch(self) -> bool:
+        return self.shorthand_for is not None or self.option.type.item is bool
+
 
 def read(path: str, options: Mapping[str, Option]) -> dict[str, object]:
     """The values that the file gives, by the names of their options. A null leaves an option unset."""
@@ -43,6 +49,8 @@ def read(path: str, options: Mapping[str, Option]) -> dict[str, object]:
         key = _look_up(key_node, keys, where)
         name = key.option.name
         if value_node.tag == _NULL:
+            if key.is_switch and not value_node.value:  # copied from a command line, it was meant to be on
+                raise ConfigError(f'{where}: {key_node.value} is a switch, and needs "true" or "false" after it.')
             continue
         value = _value(key, value_node, f"{where}: {key_node.value}")
         if value is None:
@@ -91,7 +99,10 @@ def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
     try:
         root = yaml.compose(text, yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        cause = " ".join(str(error).split())
+        if "\N{NO-BREAK SPACE}" in text:
+            cause += ". It has no-break spaces, as text from a web page may. Replace them with plain ones."
+        raise ConfigError(f"{path} is not valid YAML: {cause}") from None
     if root is None:
         return []
     if not isinstance(root, yaml.MappingNode):
@@ -128,7 +139,7 @@ def _look_up(node: yaml.Node, keys: Mapping[str, _Key], where: str) -> _Key:
 def _value(key: _Key, node: yaml.Node, name: str) -> object:
     """None for a shorthand that is turned off."""
     option = key.option
-    if key.shorthand_for or option.type.item is bool:
+    if key.is_switch:
         switched_on = ValueType(bool).read(_text(node, name, depth=0), name)
         if key.shorthand_for:
             return key.shorthand_for if switched_on else None
@@ -137,10 +148,10 @@ def _value(key: _Key, node: yaml.Node, name: str) -> object:
         uses = _text(node, name, depth=2)
         if isinstance(uses, str):
             uses = [uses]
-        return option.type.read([_words(use, name) for use in uses], name)
+        return option.type.read([_with_home(_words(use, name)) for use in uses], name)
     if option.type.words:
-        return option.type.read(_words(_text(node, name, depth=1), name), name)
-    return option.type.read(_text(node, name, depth=0), name)
+        return option.type.read(_with_home(_words(_text(node, name, depth=1), name)), name)
+    return option.type.read(_with_home(_text(node, name, depth=0)), name)
 
 
 def _text(node: yaml.Node, name: str, depth: int) -> Text:
@@ -151,6 +162,14 @@ def _text(node: yaml.Node, name: str, depth: int) -> Text:
         return [_text(item, name, depth - 1) for item in node.value]
     found = "a list" if isinstance(node, yaml.SequenceNode) else "a mapping"
     raise ConfigError(f"{name} has {found} where a plain value belongs. Write it as on the command line.")
+
+
+def _with_home(text: Text) -> Text:
+    if not isinstance(text, str):
+        return [_with_home(word) for word in text]
+    if text.startswith("~/"):
+        return os.path.expanduser(text)
+    return text
 
 
 def _words(text: Text, name: str) -> Text:

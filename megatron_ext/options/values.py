@@ -116,7 +116,7 @@ class ValueType:
             return _read_choice(word, self.choices)
         if self.item not in (int, float):
             return self.item(word)
-        number = _read_int(word) if self.item is int else float(word)
+        number = _read_int(word) if self.item is int else _read_float(word)
         if math.isnan(number) or (self.range and number not in self.range):
             raise ValueError(word)
         return number
@@ -135,6 +135,11 @@ def _read_choice(word: str, choices: tuple[str, ...]) -> str:
         if choice.lower() == word.lower():
             return choice
     raise ValueError(word)
+
+
+def _read_float(word: str) -> float:
+    """Also ".inf", as YAML writes infinity."""
+    return float(word.lower().replace(".inf", "inf"))
 
 
 def _read_int(word: str) -> int:

@@ -78,6 +78,9 @@ def test_flags_win_also_over_an_alternative_and_with_their_default():
         ("lr: nan", "must be a number above 0"),
         ("lr: 0,001", "must be a number"),
         ("bf16: 2", "true or false"),
+        ("bf16:", "bf16 is a switch"),
+        ("use-rope:", "use-rope is a switch"),
+        ("lr: 1\nsteps:\xa04\nbf16: true", "no-break spaces"),
         ("positions: alibi", "one of learned, rope"),
         ("ramp: [1]", "takes 2 values"),
         ("paths: {a: 1}", "a mapping where"),
@@ -96,6 +99,17 @@ def test_a_bad_file_is_refused_with_its_cause(text, cause):
     with pytest.raises(ConfigError) as refusal:
         from_file(text)
     assert cause in str(refusal.value) and "job.yaml" in str(refusal.value)
+
+
+def test_a_file_may_name_the_home_folder(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/some one")
+    options = from_file("time: ~/a\npaths: ~/b 1 ~/c d~/e\nstage: [[x, ~/f]]\nbf16: ~")
+    paths = ("/home/some one/b", "1", "/home/some one/c", "d~/e")
+    assert options == Example(time="/home/some one/a", paths=paths, stage=(("x", "/home/some one/f"),))
+
+
+def test_infinity_comes_back_from_a_file():
+    assert from_file(config_file.as_text(Example(lr=float("inf")))).lr == float("inf")
 
 
 def test_combinations():
