@@ -70,6 +70,13 @@ class Blend(Source):
             warnings.warn(f"the sources of a blend have different end tokens: {end_tokens}.", stacklevel=2)
         self.stages = self._read_stages(self._weights_by_start(weights))
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Release 0.1.0 pickled its stages as plain pairs, and its mixtures in another form."""
+        vars(self).update(state)
+        if not isinstance(self.stages[0], BlendStage):
+            self.stages = [BlendStage(*stage) for stage in self.stages]
+            vars(self).pop("_mixtures", None)
+
     def __len__(self) -> int:
         return self._epoch_length
 

@@ -41,22 +41,29 @@ class CorpusDescription(msgspec.Struct, frozen=True):
 
 
 class _MaskFields(msgspec.Struct, frozen=True, kw_only=True):
-    """The fields of `Masks`, which are stored beside a dataset's other settings."""
+    """The fields of `Masks`, which are stored beside a dataset's other settings.
 
-    reset_position_ids: bool
-    reset_attention_mask: bool
-    eod_mask_loss: bool
-    create_attention_mask: bool
+    A script may turn a switch off with None, as argparse gives it, and some run folders hold that null.
+    """
+
+    reset_position_ids: bool | None
+    reset_attention_mask: bool | None
+    eod_mask_loss: bool | None
+    create_attention_mask: bool | None
     eod_token: int | None
+
+    def __post_init__(self) -> None:
+        for switch in ("reset_position_ids", "reset_attention_mask", "eod_mask_loss", "create_attention_mask"):
+            msgspec.structs.force_setattr(self, switch, bool(getattr(self, switch)))
 
     @property
     def masks(self) -> Masks:
         """These fields as one value."""
         return Masks(
-            reset_position_ids=self.reset_position_ids,
-            reset_attention_mask=self.reset_attention_mask,
-            eod_mask_loss=self.eod_mask_loss,
-            create_attention_mask=self.create_attention_mask,
+            reset_position_ids=bool(self.reset_position_ids),
+            reset_attention_mask=bool(self.reset_attention_mask),
+            eod_mask_loss=bool(self.eod_mask_loss),
+            create_attention_mask=bool(self.create_attention_mask),
             eod_token=self.eod_token,
         )
 

@@ -50,20 +50,20 @@ class Rows(NamedTuple):
 
     Attributes:
         tokens: [n, seq_length + 1], in the narrowest dtype that the corpora allow.
-        label_counts: [n] labels of each row that are not padding.
         document_starts: [n, seq_length], true where a row or a document begins. None unless the masks need it.
+        label_counts: [n] labels of each row that are not padding.
     """
 
     tokens: NDArray[np.integer[Any]]
-    label_counts: Ints
     document_starts: NDArray[np.bool_] | None
+    label_counts: Ints
 
     def select(self, start: int, stop: int) -> "Rows":
         """A view of rows `start` to `stop`."""
         document_starts = None
         if self.document_starts is not None:
             document_starts = self.document_starts[start:stop]
-        return Rows(self.tokens[start:stop], self.label_counts[start:stop], document_starts)
+        return Rows(self.tokens[start:stop], document_starts, self.label_counts[start:stop])
 
 
 class Span(NamedTuple):
@@ -130,7 +130,7 @@ class SampleReader(ABC):
                 starts[ranges.rows, ranges.columns] = True
         if starts is not None:
             starts = starts[:, :-1]  # the last token is only a label
-        return Rows(tokens, token_counts - 1, starts)
+        return Rows(tokens, starts, token_counts - 1)
 
     def take(self, positions: ArrayLike) -> Ints:
         """Read the tokens of some samples.

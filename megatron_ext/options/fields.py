@@ -126,8 +126,12 @@ class Options:
         return {each.name: each for each, value in self.items() if value != each.default}
 
     def check_combinations(self) -> None:
-        """Refuse an option without the one that it needs, and two alternatives together."""
-        changed = self.changed()
+        """Refuse an option without the one that it needs, and two alternatives together.
+
+        An empty word, as from a shell variable that is not set, does not count as a choice.
+        """
+        empty = {each.name for each, value in self.items() if value == ""}
+        changed = {name: each for name, each in self.changed().items() if name not in empty}
         chosen: dict[str, Option] = {}
         for each in changed.values():
             needs = each.declared.needs

@@ -95,7 +95,7 @@ class ModelOptions(Options):
     recompute_method: Literal["uniform", "block"] | None = option(
         None, "recompute all layers in groups, or only the first of each chunk", needs="recompute_granularity"
     )
-    recompute_num_layers: PositiveInt | None = option(
+    recompute_num_layers: NonNegativeInt | None = option(
         None, "the size of a group (uniform), or the layers to recompute (block)", needs="recompute_granularity"
     )
     use_distributed_optimizer: bool = option(False, "spread the optimizer's state over the data-parallel ranks")

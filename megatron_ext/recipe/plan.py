@@ -92,7 +92,7 @@ def _length(options: BatchOptions) -> str:
         "epochs": options.train_epochs,
     }
     for unit, amount in by_unit.items():
-        if amount is not None:
+        if amount:
             return f"{amount} {unit}"
     raise ConfigError("give the run's length: --train-iters, --train-samples, --train-tokens or --train-epochs.")
 

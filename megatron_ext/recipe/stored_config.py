@@ -50,8 +50,8 @@ def store(options: PretrainOptions, folder: RunFolder) -> None:
 def _resolved_data(data: DataOptions) -> DataOptions:
     data = replace(
         data,
-        data_args_path=_absolute(data.data_args_path),
-        per_split_data_args_path=_absolute(data.per_split_data_args_path),
+        data_args_path=_absolute_list_file(data.data_args_path),
+        per_split_data_args_path=_absolute_list_file(data.per_split_data_args_path),
         data_cache_path=_absolute(data.data_cache_path),
     )
     if data.data_order == "megatron":  # its cached tables are found by the prefixes as they were spelled
@@ -67,7 +67,14 @@ def _resolved_data(data: DataOptions) -> DataOptions:
 
 
 def _absolute(path: str | None) -> str | None:
-    if path is None:
+    if not path:
+        return path
+    return str(Path(path).absolute())
+
+
+def _absolute_list_file(path: str | None) -> str | None:
+    """`read_text`, which opens these, takes "~" for the home folder."""
+    if not path:
         return None
     return str(Path(path).expanduser().absolute())
 

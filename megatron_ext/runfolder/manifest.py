@@ -63,7 +63,7 @@ class StoredLayout(msgspec.Struct, frozen=True):
     virtual: int
     context: int
     expert: int
-    sequence_parallel: bool
+    sequence_parallel: bool | None  # a script may have given None for off
     data: int
 
     @classmethod

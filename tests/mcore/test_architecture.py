@@ -1,4 +1,5 @@
 import msgspec
+import numpy as np
 
 import megatron_ext as mx
 from megatron_ext.runfolder.architecture import Architecture
@@ -12,7 +13,7 @@ ANOTHER_FUNCTION = {
     "apply_residual_connection_post_layernorm": True,
     "softmax_scale": 0.5,
     "no_rope_freq": 2,
-    "rotary_base": 5e5,
+    "rotary_base": np.float64(5e5),
     "num_attention_heads": 1,
 }
 THE_SAME_FUNCTION = [

@@ -96,10 +96,10 @@ def _as_setting(value: object) -> Setting:
 def _as_scalar(value: object) -> int | float | str | None:
     if isinstance(value, enum.Enum):
         return value.name
+    if callable(getattr(value, "item", None)):  # a NumPy scalar; its float64 passes for a float, but not with msgspec
+        return _as_scalar(value.item())  # type: ignore[attr-defined]
     if value is None or isinstance(value, int | float | str):
         return value
-    if callable(getattr(value, "item", None)):  # a NumPy scalar
-        return _as_scalar(value.item())  # type: ignore[attr-defined]
     if dataclasses.is_dataclass(value):
         return repr(value)
     return str(getattr(value, "__name__", type(value).__name__))  # a repr could hold an address

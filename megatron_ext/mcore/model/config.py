@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from megatron.core.transformer import TransformerConfig
 
-from megatron_ext.errors import ConfigError
+from megatron_ext.errors import ConfigError, whole
 from megatron_ext.layout import Layout, check_multiple
 
 Fields: TypeAlias = Mapping[str, Any]
@@ -99,4 +99,5 @@ def _check_resolved(layout: Layout, config: TransformerConfig) -> None:
     check_multiple(config.ffn_hidden_size, "ffn_hidden_size", layout.tensor, "the tensor-parallel size")
     if config.recompute_granularity == "full" and config.recompute_method == "uniform":
         layers_in_chunk = config.num_layers // (layout.pipeline * layout.virtual)
-        check_multiple(layers_in_chunk, "a chunk's layer count", config.recompute_num_layers, "recompute_num_layers")
+        group_size = whole("recompute_num_layers", config.recompute_num_layers)
+        check_multiple(layers_in_chunk, "a chunk's layer count", group_size, "recompute_num_layers")
