@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 PIP = $(VENV)/bin/python -m pip install --quiet
 
-.PHONY: demo test lint env
+.PHONY: demo test lint docs env
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/megatron-ext demo
@@ -17,6 +17,9 @@ lint: $(VENV)/.installed-lint
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+docs: $(VENV)/.installed-docs
+	$(VENV)/bin/mkdocs build --strict
 
 env: $(VENV)/.installed-test
 
