@@ -1,10 +1,11 @@
-"""The `megatron-ext` command. Each subcommand is a module with `configure(parser)` and `run(args)`."""
+"""The `megatron-ext` command. Each subcommand is a module with a class `OPTIONS` and a function `run(options)`."""
 
 import argparse
 import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 from megatron_ext import __version__
@@ -27,16 +28,18 @@ COMMANDS = {
 }
 
 
-def parser_for(command: str) -> argparse.ArgumentParser:
-    module = importlib.import_module(f"{__name__}.{command}")
-    if hasattr(module, "OPTIONS"):
-        return Parser(module.OPTIONS, f"megatron-ext {command}", COMMANDS[command])
-    parser = argparse.ArgumentParser(f"megatron-ext {command}", description=COMMANDS[command], allow_abbrev=False)
-    importlib.import_module(f"{__name__}.{command}").configure(parser)
-    return parser
+def parser_for(command: str) -> Parser[Any]:
+    """The parser of a subcommand."""
+    return Parser(_module_of(command).OPTIONS, f"megatron-ext {command}", COMMANDS[command])
+
+
+def _module_of(command: str) -> ModuleType:
+    """Only the command at hand is imported, so that each starts as soon as it can."""
+    return importlib.import_module(f"{__name__}.{command}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, by default that of this process, and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     if not words or words[0] not in COMMANDS:
         parser = argparse.ArgumentParser("megatron-ext", description="Tools for pretraining with Megatron-Core.")
@@ -45,19 +48,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         for name, summary in COMMANDS.items():
             commands.add_parser(name, help=summary)
         parser.parse_args(words)
-    if words[0] == "preprocess":
+    command, *arguments = words
+    if command == "preprocess":
         os.environ["OPENBLAS_NUM_THREADS"] = "1"  # it has no use for NumPy's threads, and without any it can fork
-    return guarded(lambda: importlib.import_module(f"{__name__}.{words[0]}").run(parse(words[0], words[1:])))
+    return guarded(lambda: _module_of(command).run(parse(command, arguments)))
 
 
 def parse(command: str, words: Sequence[str]) -> Any:
     """A command's options."""
-    parser = parser_for(command)
-    return parser.parse(words) if isinstance(parser, Parser) else parser.parse_args(words)
+    return parser_for(command).parse(words)
 
 
 def status_of(error: BaseException) -> int:
-    return REFUSED if isinstance(error, Error) and not isinstance(error, TrainingError) else FAILED
+    """The exit status that an error stands for."""
+    if isinstance(error, Error) and not isinstance(error, TrainingError):
+        return REFUSED
+    return FAILED
 
 
 def guarded(work: Callable[[], int | None]) -> int:
