@@ -2,10 +2,10 @@
 
 import socket
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -152,6 +152,18 @@ class World:
         reports: list[_Failure | None] = self.gather_objects(None)
         first = next(report for report in reports if report is not None)
         raise first.kind(first.message)
+
+    def from_rank_0(self, work: Callable[[], T]) -> T:
+        """Have rank 0 do something. Its result, or its error, reaches every rank.
+
+        Args:
+            work: Called on rank 0 only, so it must use no collective. Its result must be fit for pickling.
+        """
+        result = None
+        with self.together():
+            if self.rank == 0:
+                result = work()
+        return cast(T, self.broadcast_object(result))
 
     def _describe(self, error: Exception) -> _Failure:
         if isinstance(error, Error):

@@ -16,7 +16,7 @@ from megatron_ext.train.trainer import Trainer
 
 @dataclass
 class _ConfigLogger(Logger):
-    """Stores the options once the Trainer has accepted the job, so that a refused one changes nothing."""
+    """Stores the options. A logger starts only once the Trainer has accepted the job, so a refused one stores none."""
 
     options: PretrainOptions
     folder: RunFolder
@@ -29,11 +29,11 @@ def train(options: PretrainOptions) -> None:
     """Run the job until it ends or is stopped."""
     world = initialize(layout_from(options), timeout_minutes=options.distributed_timeout_minutes)
     loggers = []
-    with world.together():
+    with world.together():  # these read files, which one node may lack
         settings.check_flags(options)
         plan = plan_from(options, world.data_size)
         model_keywords = settings.model_keywords(options, plan)
-        if options.trainer.directory is not None:
+        if options.trainer.directory is not None:  # --save
             loggers.append(_ConfigLogger(stored_config.resolved(options, plan), RunFolder(options.trainer.directory)))
     horizons = settings.horizons(options.learning_rate, plan)
     schedule = LRSchedule(

@@ -44,7 +44,6 @@ class Checkpointer:
         folder: The run folder, which this job has claimed.
         state: What is saved and restored.
         history: What the run has consumed.
-        keep: How many checkpoints to keep, or None for all.
         console: For messages.
         saved_step: The step of the folder's newest checkpoint.
     """
@@ -53,7 +52,6 @@ class Checkpointer:
     folder: RunFolder
     state: TrainingState
     history: History
-    keep: int | None
     console: Console
     saved_step: int | None = None
 
@@ -70,8 +68,8 @@ class Checkpointer:
                     self.folder.set_aside(checkpoint)
                 self.folder.write_history(self.history)
 
-    def save(self, next_lr: float) -> None:
-        """Save the present step, unless that has been done."""
+    def save(self, next_lr: float, keep: int | None) -> None:
+        """Save the present step, unless that has been done, and prune all but `keep` checkpoints."""
         step = self.state.step
         if self.saved_step == step:
             return
@@ -86,8 +84,8 @@ class Checkpointer:
                 f"the checkpoint of step {step} was not saved: {error} Earlier checkpoints are intact."
             ) from None
         self.saved_step = step
-        if self.keep and self.world.rank == 0:
-            self.folder.prune(self.keep)
+        if keep and self.world.rank == 0:
+            self.folder.prune(keep)
         self.console.info(f"Saved {self.folder.checkpoint(step)}")
 
     def snapshot(self, next_lr: float) -> Snapshot:

@@ -1,4 +1,7 @@
-"""Where a run begins. All ranks call these functions together, and get the same answer."""
+"""Where a run begins. All ranks call these functions, and get the same answer.
+
+Files are read inside `world.together()`, which raises one rank's error on all, so that none is left waiting.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,11 +73,11 @@ def newest_whole(world: World, folder: RunFolder, console: Console) -> Checkpoin
     """None if the folder has no checkpoints. If it has only damaged ones, that is an error."""
     complaints: dict[Path, str] = {}
     for path in _candidates(world, folder):
-        found = _verify(world, path)
-        if isinstance(found, Manifest):
-            return Checkpoint(path, found, tuple(complaints))
-        complaints[path] = f"the checkpoint {path} is damaged: {found}"
-        console.warning(complaints[path])
+        try:
+            return Checkpoint(path, _verified_manifest(world, path), tuple(complaints))
+        except DamagedError as error:
+            complaints[path] = f"the checkpoint {path} is damaged: {error}"
+            console.warning(complaints[path])
     if complaints:
         newest = next(iter(complaints.values()))
         raise ResumeError(f"{newest} There is no whole one. To start afresh, use another folder.")
@@ -83,11 +86,8 @@ def newest_whole(world: World, folder: RunFolder, console: Console) -> Checkpoin
 
 def _candidates(world: World, folder: RunFolder) -> list[Path]:
     """The checkpoints that rank 0 sees, newest first. Another node may have the folder under another path."""
-    relative = []
-    with world.together():
-        if world.rank == 0:
-            relative = [path.relative_to(folder.path) for path in _checkpoints_in(folder)]
-    return [folder.path / path for path in world.broadcast_object(relative)]
+    relative = world.from_rank_0(lambda: [path.relative_to(folder.path) for path in _checkpoints_in(folder)])
+    return [folder.path / path for path in relative]
 
 
 def _checkpoints_in(folder: RunFolder) -> list[Path]:
@@ -100,25 +100,16 @@ def _checkpoints_in(folder: RunFolder) -> list[Path]:
     return folder.checkpoints()
 
 
-def _verify(world: World, path: Path) -> Manifest | str:
-    """The checkpoint's manifest, or what is wrong with it. The ranks share out the files."""
-    found: Manifest | str = ""
-    with world.together():
-        if world.rank == 0:
-            try:
-                found = Manifest.read(path)
-            except DamagedError as error:
-                found = str(error)
-    found = world.broadcast_object(found)
-    if isinstance(found, str):
-        return found
+def _verified_manifest(world: World, path: Path) -> Manifest:
+    """The checkpoint's manifest, once the ranks have shared out its files and checked them. Else a `DamagedError`."""
+    manifest = world.from_rank_0(lambda: Manifest.read(path))
     damage = None
-    with world.together():
+    with world.together():  # a file that cannot be read is an error, even if another rank has found damage
         try:
-            for name in sorted(found.files)[world.rank :: world.size]:
-                found.files[name].check(path / name)
+            for name in sorted(manifest.files)[world.rank :: world.size]:
+                manifest.files[name].check(path / name)
         except DamagedError as error:
             damage = str(error)
     if world.any_rank(damage is not None):
-        return next(each for each in world.gather_objects(damage) if each)
-    return found
+        raise DamagedError(next(each for each in world.gather_objects(damage) if each))
+    return manifest

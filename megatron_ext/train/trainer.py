@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, asdict, dataclass
 from megatron_ext import signals
 from megatron_ext.errors import ConfigError, ResumeError, whole
 from megatron_ext.files import StrPath
-from megatron_ext.loading.loaders import EvaluationSet, build_loaders
+from megatron_ext.loading.loaders import EvaluationSet, Loaders, build_loaders
 from megatron_ext.mcore.model import chunks
 from megatron_ext.mcore.model.architecture import architecture_of
 from megatron_ext.mcore.optim import optimizer as optimizers
@@ -104,6 +104,10 @@ class Trainer:
         self._checkpointer: Checkpointer | None = None
         self._loggers: list[Logger] = []
         self._started = False
+        # `_start` makes these, once it is known where the run begins.
+        self._learning_rates: list[LearningRate]
+        self._loaders: Loaders
+        self._scheduler: PipelineScheduler
         self.stopped: bool = False
         """Whether `run` ended before the plan did."""
 
@@ -139,7 +143,7 @@ class Trainer:
                     self._stop_if_asked()
             chunks.gather_weights(self._state.chunks)
             if signals.state.status is None:
-                signals.state.status = signals.FINISHED
+                signals.state.status = signals.FINISHED  # the launcher takes its exit status from there
 
     def request_stop(self) -> None:
         """Have all ranks save and stop before the next step. One rank may call this alone."""
@@ -152,7 +156,8 @@ class Trainer:
         with watchdog(self.world):
             for logger in self._loggers:
                 logger.flush()
-            self._checkpointer.save(self._set_learning_rates())
+            next_lr = self._set_learning_rates()
+            self._checkpointer.save(next_lr, self.keep_checkpoints)
 
     def restore(self) -> None:
         """Go back to the newest checkpoint, in the same processes. All ranks call this, from inside the loop."""
@@ -228,7 +233,7 @@ class Trainer:
         signals.state.resumable = self._checkpointer is not None
         self._console.info(f"Stopped by {stop.reason} after step {self.step}")
 
-    # Start-up. Whatever can refuse the job comes before the first change to the run folder.
+    # Start-up. Whatever can refuse the job comes before the first change to the run's files.
 
     def _check_options(self) -> None:
         for name in ("eval_interval", "save_interval", "keep_checkpoints", "exit_interval"):
@@ -260,23 +265,29 @@ class Trainer:
         if self._started:
             raise ConfigError("a Trainer runs once. Make a new one to resume.")
         cleanup.enter_context(signals.listening())
+
+        # Check the job.
         schedule = self.lr_schedule or LRSchedule(style="constant")
-        schedule.horizons(self.plan)
+        schedule.horizons(self.plan)  # refuses a warm-up that is too long
         chunks.check_positions(self._state.chunks[0], self.plan.seq_length)
         folder = self._claim_folder(cleanup)
         self._check_agreement(schedule, folder)
+
+        # Find where it begins.
         load = None if self.load is None else RunFolder(self.load)
         start = starting_point(self.world, folder, load, self.finetune, self._console)
         history = self._settle_plan(start)
+
+        # Load that. From here on the model has changed, so there is no second try with this Trainer.
         self._started = True
         self._learning_rates = [LearningRate(schedule, self.plan, each) for each in self._state.optimizers.values()]
         self._load(start)
         chunks.check_replicas(self.world, self._state.chunks)
         self._prepare_steps(cleanup)
+
+        # Nothing can refuse the job any more, so write to its folder.
         if folder:
-            self._checkpointer = Checkpointer(
-                self.world, folder, self._state, history, self.keep_checkpoints, self._console
-            )
+            self._checkpointer = Checkpointer(self.world, folder, self._state, history, self._console)
             self._checkpointer.take_over(start.checkpoint if isinstance(start, Resume) else None)
         self._open_loggers(cleanup, folder)
         self._announce()
@@ -371,6 +382,7 @@ class Trainer:
         all_data = (plan.data, *plan.valid.values(), *plan.test.values())
         shapes_vary = self.forward_step is not None or any(data.masks.reset_attention_mask for data in all_data)
         fixed_length = None if shapes_vary else plan.seq_length
+        # On a single pipeline stage, this scheduler simply accumulates gradients.
         self._scheduler = PipelineScheduler(world, model, self.forward_step, seq_length=fixed_length)
 
     def _open_loggers(self, cleanup: ExitStack, folder: RunFolder | None) -> None:

@@ -216,7 +216,7 @@ class Scheduler:
             chunk.zero_grad_buffer()
 
     def _usual_seq_length(self) -> int:
-        """The promised length, or else the model's longest. A wrong one is made up for after the step."""
+        """A guess at the microbatches' length, for scaling the loss. If it is wrong, the gradients are corrected."""
         if self.seq_length:
             return self.seq_length
         return getattr(unwrap(self.chunks[0]), "max_sequence_length", 1)
@@ -290,7 +290,7 @@ class Scheduler:
         """The loss and the metrics, summed over all ranks and brought to the host."""
         if self.config.num_moe_experts:
             moe.record_balancing_loss(self.world, self._sums, num_microbatches)
-        normalizer.share_expectation(self._sums)
+        normalizer.share_expectation(self._sums)  # its count of tokens travels with the sums, to save a collective
         totals = self._sums.reduce()
         normalizer.receive_expectation(totals)
         return totals
