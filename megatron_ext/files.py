@@ -4,6 +4,7 @@ import errno
 import fcntl
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,8 +14,47 @@ from typing import Any
 import xxhash
 
 from megatron_ext.errors import ConfigError, Error
+from megatron_ext.messages import get_logger
 
 StrPath = str | os.PathLike[str]
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # one slash, as `Path` leaves no more
+
+log = get_logger(__name__)
+
+
+def local_path(given: StrPath, name: str) -> Path:
+    """A path that the user gave for us to write to, made absolute. `~` is the home folder, and a URL is refused.
+
+    Release 0.1.0 took both literally. Where that has left a file or folder, it is still the one that is meant.
+
+    Args:
+        given: The path.
+        name: What errors call it, such as "the run folder".
+    """
+    text = os.fspath(given)
+    if not text.strip() or "\0" in text:
+        raise ConfigError(f"{name} must be a path, not {text!r}. Is a variable in your script unset?")
+    literal = Path(text).absolute()
+    meant = Path(os.path.expanduser(text)).absolute()
+    is_url = _URL.match(text) is not None
+    if (is_url or meant != literal) and literal.exists() and (is_url or not meant.exists()):
+        log.warning(f"{name} {text} is taken to be {literal}, which exists. Move that to where you want it.")
+        return literal
+    if is_url:
+        raise ConfigError(f"{name} must be on a file system, and {text} is a URL. Give a local or mounted path.")
+    return meant
+
+
+@contextmanager
+def naming(path: StrPath) -> Iterator[None]:
+    """Put `path` into an `OSError` that names no file, as those of a read, a write or a sync do not."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None and error.errno is not None:
+            error.filename = os.fspath(path)
+        raise
 
 
 def read_text(path: StrPath) -> str:
@@ -32,7 +72,8 @@ def sync(path: StrPath) -> None:
     """Flush a file or a folder's entries to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with naming(path):
+            os.fsync(descriptor)
     except OSError as error:
         if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
             raise
@@ -44,7 +85,8 @@ def write_atomically(path: Path, text: str, *, durable: bool = True) -> None:
     """Replace `path` in one step. The caller is its only writer."""
     partial = path.with_name(path.name + ".partial")
     try:
-        partial.write_text(text, encoding="utf-8")
+        with naming(partial):
+            partial.write_text(text, encoding="utf-8")
         if durable:
             sync(partial)
         partial.replace(path)
@@ -92,7 +134,7 @@ def parse_record(data: bytes, path: StrPath, kind: str, version: int, error: typ
 
 def checksum(path: StrPath) -> str:
     digest = xxhash.xxh3_128()
-    with open(path, "rb") as file:
+    with naming(path), open(path, "rb") as file:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
