@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from megatron_ext.corpus.format import read_header
 from megatron_ext.corpus.sidecar import SUFFIX, Sidecar, fingerprint
-from megatron_ext.corpus.storage import File, ReadMode
+from megatron_ext.corpus.storage import File, ReadMode, open_without_waiting
 from megatron_ext.errors import CorpusError
 from megatron_ext.files import checksum
 
@@ -35,11 +35,11 @@ class Pair:
         self.mode = mode
         index_mode: ReadMode = "mmap" if mode == "mmap" else "cache"
         try:
-            descriptor = os.open(prefix + ".idx", os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not hang us
+            descriptor = open_without_waiting(prefix + ".idx")
             try:
-                self.index = File(prefix + ".idx", os.fstat(descriptor), index_mode)
-                self.data = File(prefix + ".bin", os.stat(prefix + ".bin"), mode)
-                self.header = read_header(prefix, descriptor, self.index.size, self.data.size)
+                index_status = os.fstat(descriptor)
+                data_status = os.stat(prefix + ".bin")
+                self.header = read_header(prefix, descriptor, index_status.st_size, data_status.st_size)
             finally:
                 os.close(descriptor)
         except OSError as error:
@@ -47,6 +47,10 @@ class Pair:
         self.sidecar = Sidecar.read(prefix)
         if self.sidecar and not self._counts_match(self.sidecar):
             raise self._stale_sidecar()
+        self.index = File(
+            prefix + ".idx", index_status, index_mode, self.sidecar.idx_checksum if self.sidecar else None
+        )
+        self.data = File(prefix + ".bin", data_status, mode, self.sidecar.bin_checksum if self.sidecar else None)
 
     @cached_property
     def fingerprint(self) -> str:

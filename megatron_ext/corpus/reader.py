@@ -23,8 +23,8 @@ SPLITS = ("train", "validation", "test")
 class Corpus:
     """The tokenized documents in PREFIX.bin and PREFIX.idx, as a sequence of NumPy arrays.
 
-    `len(corpus)` counts the documents, and `corpus[i]` is a copy of one document's tokens. Opening reads only a few
-    bytes. A corpus pickles as its path, and a `with` block closes it.
+    `len(corpus)` counts the documents, and `corpus[i]` is a copy of one document's tokens. Opening takes the same time
+    at any size. A corpus pickles as its path, and a `with` block closes it.
 
     Args:
         prefix: The path of the two files without their endings. The path of either file is taken as well.
@@ -167,6 +167,19 @@ class Corpus:
         """
         return [round(edge * len(self)) for edge in itertools.accumulate(parse_split(shares), initial=0.0)]
 
+    def check_unchanged(self) -> None:
+        """Make sure that the files still have the content that they had when the corpus was opened.
+
+        This is one `stat` a file while its size and times stay. A file with a new time is read, once, and accepted if
+        it has the checksum in the sidecar. Without a sidecar, a file of more than 1 MiB can only be sampled, and a
+        warning says so.
+
+        Raises:
+            CorpusError: A file has changed, or is gone. The message names it.
+        """
+        self.pair.index.check_unchanged()
+        self.pair.data.check_unchanged()
+
     def close(self) -> None:
         """Let go of the files. They open again on the next read."""
         self.pair.index.close()
@@ -218,7 +231,10 @@ def common_tokenizer(corpora: Iterable[Corpus]) -> TokenizerRecord | None:
 
 def normal_prefix(prefix: StrPath) -> str:
     """The absolute prefix; the path of either file of the pair is taken as well."""
-    path = os.path.abspath(prefix)
+    path = os.path.abspath(os.path.expanduser(prefix))
+    literal = os.path.abspath(prefix)
+    if literal != path and (os.path.exists(literal + ".idx") or os.path.isfile(literal)):
+        path = literal  # release 0.1.0 wrote to a folder called "~"
     if path.endswith((".bin", ".idx")) and not os.path.exists(path + ".idx"):
         return path[: -len(".idx")]
     return path

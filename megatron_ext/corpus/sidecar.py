@@ -77,8 +77,13 @@ def is_tokenizer_record(value: object) -> bool:
 
 def fingerprint(index: BinaryIO, data: BinaryIO) -> str:
     """A checksum of both sizes and of a few windows in each file, so that its cost does not grow."""
+    return sampled_checksum(index, data)
+
+
+def sampled_checksum(*files: BinaryIO) -> str:
+    """A checksum of the size of each file, and of 256 KiB of it."""
     digest = xxhash.xxh3_128()
-    for file in (index, data):
+    for file in files:
         size = os.fstat(file.fileno()).st_size
         digest.update(size.to_bytes(8, "little"))
         for start in _window_starts(size):

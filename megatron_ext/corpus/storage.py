@@ -8,11 +8,13 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import BinaryIO, Literal, TypeAlias, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_ext.corpus.changes import KnownContent
 from megatron_ext.errors import CorpusError
 
 ReadMode: TypeAlias = Literal["mmap", "pread", "cache"]
@@ -76,29 +78,54 @@ class _Descriptor:
         weakref.finalize(self, os.close, self.number)
 
 
-class File:
-    """One file of a corpus. It opens on first use, and must then still be the file whose header was read."""
+class _Mapping:
+    """A mapped file, which stays mapped while any array refers to it."""
 
-    def __init__(self, path: str, status: os.stat_result, mode: ReadMode) -> None:
+    def __init__(self, file: BinaryIO) -> None:
+        self.memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.bytes = np.frombuffer(self.memory, np.uint8)
+
+
+class File:
+    """One file of a corpus. It opens on first use, and must then still have the content whose header was read.
+
+    Args:
+        path: The file.
+        status: Its status when the header was read.
+        mode: How it is read.
+        checksum: That of its whole content, from the sidecar. Without one, the file is summed or sampled now.
+    """
+
+    def __init__(self, path: str, status: os.stat_result, mode: ReadMode, checksum: str | None) -> None:
         self.path = path
         self.mode = mode
         self.size = status.st_size
-        self._modified = status.st_mtime_ns
+        self._content = KnownContent(path, status, checksum)
         self._loaded: Bytes | None = None
         self._key = _open_files.new_key()
         weakref.finalize(self, _open_files.drop, self._key)
+        if checksum is None:
+            self.open().close()
 
-    def open(self) -> BinaryIO:
-        """The file, for the caller to close. One that has changed is refused."""
+    def open(self, *, thorough: bool = False) -> BinaryIO:
+        """The file, for the caller to close. One that has changed is refused; see `KnownContent.check`."""
         try:
-            file = open(self.path, "rb", buffering=0)  # noqa: SIM115
+            with ExitStack() as on_error:
+                file = on_error.enter_context(open(self.path, "rb", buffering=0, opener=open_without_waiting))
+                self._content.check(file, thorough=thorough)
+                on_error.pop_all()
         except OSError as error:
-            raise CorpusError(f"{self.path} cannot be read: {error.strerror}.") from None
-        status = os.fstat(file.fileno())
-        if status.st_size != self.size or status.st_mtime_ns != self._modified:
-            file.close()
-            raise CorpusError(f"{self.path} changed after the corpus was opened. Open it again.")
+            raise self._unreadable(error) from None
         return file
+
+    def check_unchanged(self) -> None:
+        """Refuse a file that has changed. This is one `stat` unless its size or times have."""
+        try:
+            status = os.stat(self.path)
+        except OSError as error:
+            raise self._unreadable(error) from None
+        if not self._content.is_settled(status):
+            self.open(thorough=True).close()
 
     def view(self, start: int, stop: int) -> Bytes:
         """Bytes `start` to `stop`, read-only."""
@@ -107,7 +134,10 @@ class File:
         descriptor = _open_files.get(self._key, self._open_descriptor)
         blocks = []
         while start < stop:
-            block = os.pread(descriptor.number, stop - start, start)
+            try:
+                block = os.pread(descriptor.number, stop - start, start)
+            except OSError as error:
+                raise self._unreadable(error) from None
             if not block:
                 raise CorpusError(f"{self.path} was cut short after the corpus was opened.")
             blocks.append(block)
@@ -117,7 +147,9 @@ class File:
     def whole(self) -> Bytes:
         """All bytes, read-only: mapped, or else loaded into memory."""
         if self.mode == "mmap" and self.size:  # an empty file cannot be mapped
-            return _open_files.get(self._key, self._open_mapping)
+            mapping = _open_files.get(self._key, self._open_mapping)
+            self._content.check_size(mapping.memory.size())  # to read beyond the file's end would be a SIGBUS
+            return mapping.bytes
         if self._loaded is None:
             with self.open() as file:
                 self._loaded = np.frombuffer(file.read(), np.uint8)
@@ -139,6 +171,14 @@ class File:
         with self.open() as file:
             return _Descriptor(file)
 
-    def _open_mapping(self) -> Bytes:
+    def _open_mapping(self) -> _Mapping:
         with self.open() as file:
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            return _Mapping(file)
+
+    def _unreadable(self, error: OSError) -> CorpusError:
+        return CorpusError(f"{self.path} cannot be read: {error.strerror}.")
+
+
+def open_without_waiting(path: str, flags: int = os.O_RDONLY) -> int:
+    """`os.open`, except that a pipe cannot hang us."""
+    return os.open(path, flags | os.O_NONBLOCK)
