@@ -16,6 +16,8 @@ from megatron_ext.layout import Layout
 
 T = TypeVar("T")
 
+_SHARED = "raised_on_all_ranks"
+
 
 class _Failure(NamedTuple):
     """An exception in a form that can be sent to other ranks, which the exception itself may not be."""
@@ -148,10 +150,18 @@ class World:
             return
         if failure is not None:
             self.gather_objects(self._describe(failure))
-            raise failure
+            raise _marked_as_shared(failure)
         reports: list[_Failure | None] = self.gather_objects(None)
         first = next(report for report in reports if report is not None)
-        raise first.kind(first.message)
+        raise _marked_as_shared(first.kind(first.message))
+
+    def all_ranks_raised(self, error: Exception) -> bool:
+        """Whether all ranks are known to have an error now, so that they can still act together. It is no collective.
+
+        Args:
+            error: This rank's error. It is such a one if it came out of `together`, or if there is only one rank.
+        """
+        return self.size == 1 or getattr(error, _SHARED, False)
 
     def from_rank_0(self, work: Callable[[], T]) -> T:
         """Have rank 0 do something. Its result, or its error, reaches every rank.
@@ -168,6 +178,8 @@ class World:
     def _describe(self, error: Exception) -> _Failure:
         if isinstance(error, Error):
             return _Failure(type(error), f"{error} [{self._name()}]")
+        if isinstance(error, OSError):
+            return _Failure(OSError, f"{error} [{self._name()}]")
         return _Failure(RuntimeError, f"{type(error).__name__}: {error} [{self._name()}]")
 
     def check_same(self, facts: Mapping[str, object]) -> None:
@@ -197,6 +209,11 @@ class World:
 
     def _name(self) -> str:
         return f"rank {self.rank} on {socket.gethostname()}"
+
+
+def _marked_as_shared(error: Exception) -> Exception:
+    setattr(error, _SHARED, True)
+    return error
 
 
 current: World | None = None

@@ -16,6 +16,7 @@ from megatron_ext.launch.channel import Channel, Report, sendable
 from megatron_ext.launch.torchrun import NODE_VARIABLE, RECIPE
 
 _STDERR = 2
+_FILE_MODULES = ("megatron_ext.files", "megatron_ext.runfolder", "megatron_ext.train.check", "megatron_ext.parallel")
 
 
 def run_rank(work: Callable[[], None], script: str, status_of: Callable[[BaseException], int]) -> None:
@@ -87,15 +88,24 @@ def _success_report() -> Report:
 
 
 def _failure_report(error: BaseException, script: str, status: int) -> Report:
-    """Our own errors and `sys.exit` are shown as one line, and all others with their traceback."""
+    """Our own errors, those of our files and `sys.exit` are shown as one line, and all others with their traceback."""
     frames = _without_our_frames(error.__traceback__, script)
     details = sendable("".join(traceback.format_exception(type(error), error, frames)))
-    if not isinstance(error, Error | SystemExit):
+    if not isinstance(error, Error | SystemExit) and not _is_about_our_files(error):
         return Report(status=status, error=details, details=details)
     line = sendable(f"{type(error).__name__}: {error}")
     if _comes_from_argparse(error):
         return Report(status=signals.REFUSED, error=line, details=details, final=True)
     return Report(status=status, error=line, details=details, final=isinstance(error, Error))
+
+
+def _is_about_our_files(error: BaseException) -> bool:
+    """An `OSError` from the recipe or the Trainer names its file, and a traceback would add nothing."""
+    if not isinstance(error, OSError):
+        return False
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    ours_last = next((name for name in reversed(modules) if name.startswith(("megatron_ext.", "__main__"))), "")
+    return ours_last.startswith(_FILE_MODULES)
 
 
 def _comes_from_argparse(error: BaseException) -> bool:

@@ -10,7 +10,7 @@ import torch
 from megatron_ext.batch import BatchSchedule, SeqLengthSchedule
 from megatron_ext.data.masks import Masks
 from megatron_ext.data.source import SampleReader
-from megatron_ext.errors import ConfigError, whole
+from megatron_ext.errors import ConfigError, CorpusError, whole
 from megatron_ext.loading.batches import Batch, context_slice
 from megatron_ext.loading.buffers import BatchBuffer
 from megatron_ext.loading.workers import BatchReader, GlobalBatch, Workers
@@ -80,8 +80,8 @@ class BatchReceiver:
     needs_data: bool
     reader: BatchReader | None
 
-    def receive(self, batch: GlobalBatch, buffers: Iterator[torch.Tensor]) -> Iterator[Batch]:
-        """This rank's microbatches of a global batch, for one broadcast. A reading rank takes the next of `buffers`."""
+    def receive(self, batch: GlobalBatch, read: torch.Tensor | None) -> Iterator[Batch]:
+        """This rank's microbatches of a global batch, for one broadcast. A reading rank gives what it has `read`."""
         world = self.world
         rows = batch.size // world.data_size
         micro_batch_size = world.layout.micro_batch_size
@@ -90,8 +90,10 @@ class BatchReceiver:
         contents = BatchBuffer(rows, batch.seq_length, self.format.token_bytes, self.format.masks)
         if self.reader is None:
             buffer = torch.empty(contents.size, dtype=torch.uint8, device=world.device)
+        elif read is None:
+            raise CorpusError("reading the data has failed before, and cannot go on. Seek, or build the loaders anew.")
         else:
-            buffer = next(buffers).to(world.device, non_blocking=True)
+            buffer = read.to(world.device, non_blocking=True)
         world.broadcast_batch(buffer)
         microbatches = contents.microbatches(buffer, micro_batch_size)
         return (context_slice(each, world.context_rank, world.layout.context) for each in microbatches)
@@ -111,6 +113,7 @@ class MicrobatchIterator:
         self._receiver = receiver
         self._batches = iter(batches)
         self._buffers = iter(buffers)
+        self._buffer_at_hand: torch.Tensor | None = None
         self._microbatches: Iterator[Batch] = iter(())  # what is left of the current global batch
 
     def __iter__(self) -> Self:
@@ -119,11 +122,21 @@ class MicrobatchIterator:
     def __next__(self) -> Batch:
         microbatch = next(self._microbatches, None)
         if microbatch is None:
+            batch = next(self._batches)
+            self.read_next_batch()
             started = time.perf_counter()
-            self._microbatches = self._receiver.receive(next(self._batches), self._buffers)
+            self._microbatches = self._receiver.receive(batch, self._buffer_at_hand)
+            self._buffer_at_hand = None
             microbatch = next(self._microbatches)
             self.seconds_waited += time.perf_counter() - started
         return microbatch
+
+    def read_next_batch(self) -> None:
+        """Read the next global batch now. This needs no other rank, so an error in it can be shared with them."""
+        started = time.perf_counter()
+        if self._buffer_at_hand is None:
+            self._buffer_at_hand = next(self._buffers, None)
+        self.seconds_waited += time.perf_counter() - started
 
     def close(self) -> None:
         """End the iteration, and its workers."""
@@ -133,6 +146,7 @@ class MicrobatchIterator:
         """Drop whatever was read or under way."""
         self._batches = iter(batches)
         self._buffers = iter(buffers)
+        self._buffer_at_hand = None
         self._microbatches = iter(())
 
 

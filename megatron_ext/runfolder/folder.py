@@ -1,39 +1,53 @@
 """The layout of a run folder. A checkpoint gets its final name only once it is whole."""
 
 import itertools
+import os
 import re
 import shutil
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from megatron_ext.errors import ConfigError, ResumeError
-from megatron_ext.files import StrPath, locked, read_record, record_text, sync, write_atomically
-from megatron_ext.runfolder import manifest
+from megatron_ext.files import StrPath, local_path, locked, read_record, record_text, sync, write_atomically
+from megatron_ext.runfolder import manifest, metrics
 from megatron_ext.runfolder.history import History
 
 VERSION = 1
 _CHECKPOINT = re.compile(r"step_(\d+)")
+_PARTIAL = re.compile(r"step_\d+\.partial")
 
 
 class RunFolder:
     """The files of a run, as one process sees them. `train.checkpointer` has all ranks work on them together."""
 
     def __init__(self, path: StrPath) -> None:
-        self.path = Path(path).absolute()
+        self.path = local_path(path, "the run folder")
         self.history_path = self.path / "run.json"
 
-    def claim(self) -> AbstractContextManager[None]:
-        """Make the folder, and keep other jobs out of it."""
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Make the folder, and keep other jobs out of it. If it was made for nothing, it goes again."""
         if self.is_one_checkpoint():
             raise ConfigError(f"{self.path} is one checkpoint. Load it, and save to a run folder.")
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise ConfigError(f"the run folder {self.path} cannot be made: {error.strerror}.") from None
         busy = ResumeError(f"another job is running in {self.path}. Stop it, or use another folder.")
-        return locked(self.path / ".lock", busy)
+        with ExitStack() as held:
+            if not self.path.exists():
+                held.callback(self._remove_if_empty)
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                held.enter_context(locked(self.path / ".lock", busy))
+            except OSError as error:
+                raise ConfigError(
+                    f"the run folder {self.path} cannot be written: {error.filename}: {error.strerror}."
+                ) from None
+            yield
+
+    def _remove_if_empty(self) -> None:
+        with suppress(OSError):
+            self.path.rmdir()
 
     def is_one_checkpoint(self) -> bool:
         """Whether the path names a checkpoint, and not the folder of its run."""
@@ -42,6 +56,12 @@ class RunFolder:
     def is_megatrons(self) -> bool:
         """Whether Megatron's own loop has saved here."""
         return (self.path / "latest_checkpointed_iteration.txt").exists()
+
+    def holds(self, checkpoint: Path) -> bool:
+        """Whether the path is that of one of this run's checkpoints."""
+        return checkpoint.parent.resolve() == (self.path / "checkpoints").resolve()
+
+    # Checkpoints.
 
     def checkpoint(self, step: int) -> Path:
         """Where the checkpoint of a step is, or will be."""
@@ -53,16 +73,35 @@ class RunFolder:
 
     def checkpoints(self) -> list[Path]:
         """The published checkpoints, newest first."""
+        return list(self.checkpoints_by_step().values())
+
+    def checkpoints_by_step(self) -> dict[int, Path]:
+        """The published checkpoints, newest first, each under its step."""
         by_step = {}
-        for path in self.path.glob("checkpoints/step_*"):
+        for path in self._among_checkpoints():
             if match := _CHECKPOINT.fullmatch(path.name):
                 by_step[int(match[1])] = path
-        return [by_step[step] for step in sorted(by_step, reverse=True)]
+        return dict(sorted(by_step.items(), reverse=True))
+
+    def newest_up_to(self, step: int) -> Path | None:
+        """The newest checkpoint that is of `step` or of an earlier one."""
+        return next((path for saved, path in self.checkpoints_by_step().items() if saved <= step), None)
+
+    def _among_checkpoints(self) -> list[Path]:
+        """`glob` would take a folder that cannot be read for an empty one, and the run would begin anew."""
+        parent = self.path / "checkpoints"
+        try:
+            return [parent / name for name in os.listdir(parent)]
+        except FileNotFoundError:
+            if parent.is_symlink():
+                raise ResumeError(f"{parent} links to a folder that is not there. Is its disk mounted?") from None
+            return []
 
     def begin_checkpoint(self, step: int) -> None:
         """Make the empty folder to write into. What killed saves left behind goes."""
-        for leftover in self.path.glob("checkpoints/step_*.partial"):
-            shutil.rmtree(leftover)
+        for path in self._among_checkpoints():
+            if _PARTIAL.fullmatch(path.name):
+                _remove(path)
         self.partial_checkpoint(step).mkdir(parents=True)
 
     def publish_checkpoint(self, record: manifest.Manifest) -> None:
@@ -73,26 +112,49 @@ class RunFolder:
         partial.rename(self.checkpoint(record.step))
         sync(partial.parent)
 
-    def set_aside(self, checkpoint: Path) -> None:
-        """Keep a damaged checkpoint for a post-mortem, out of the way of the one that will replace it."""
-        target = checkpoint.with_suffix(".damaged")
+    def set_aside(self, checkpoint: Path, reason: str) -> Path:
+        """Keep a checkpoint for a post-mortem, under a name that ends in `reason`, where no resume takes it."""
+        target = checkpoint.with_suffix(f".{reason}")
         for number in itertools.count(1):
-            if not target.exists():
+            if not os.path.lexists(target):
                 break
-            target = checkpoint.with_suffix(f".damaged{number}")
-        checkpoint.rename(target)
+            target = checkpoint.with_suffix(f".{reason}{number}")
+        return checkpoint.rename(target)
 
-    def prune(self, keep: int) -> None:
-        """Delete all but the newest checkpoints. Each loses its name first, so that half of one is never found."""
-        for checkpoint in self.checkpoints()[keep:]:
-            shutil.rmtree(checkpoint.rename(checkpoint.with_suffix(".partial")))
+    def prune(self, keep: int, healthy_step: int) -> bool:
+        """Delete all checkpoints but the newest `keep`, and the newest up to `healthy_step`.
 
-    def move_to_earlier(self, path: Path) -> Path:
-        """Put a file that a new job would overwrite into `earlier/`, under the next free number."""
+        Returns:
+            Whether that one has stayed beyond `keep`.
+        """
+        healthy = self.newest_up_to(healthy_step)
+        surplus = self.checkpoints()[keep:]
+        for checkpoint in surplus:
+            if checkpoint != healthy:  # it loses its name first, so that half of one is never found
+                _remove(checkpoint.rename(checkpoint.with_suffix(".partial")))
+        return healthy in surplus
+
+    # The other files.
+
+    def free_name_in_earlier(self, path: Path) -> Path:
+        """Where to keep what a job replaces in the file at `path`: in `earlier/`, under the next free number."""
         earlier = self.path / "earlier"
         earlier.mkdir(exist_ok=True)
         names = (earlier / f"{path.stem}-{number}{path.suffix}" for number in itertools.count(1))
-        return path.rename(next(name for name in names if not name.exists()))
+        return next(name for name in names if not name.exists())
+
+    def move_to_earlier(self, path: Path) -> Path:
+        """Put a file that a new job would overwrite into `earlier/`."""
+        return path.rename(self.free_name_in_earlier(path))
+
+    def clear_for_new_run(self) -> Path | None:
+        """Move the log of a run that left no checkpoint into `earlier/`, with its plan. Returns its new place."""
+        log = self.path / metrics.NAME
+        if not log.exists() or not log.stat().st_size:
+            return None
+        if self.history_path.exists():
+            self.move_to_earlier(self.history_path)
+        return self.move_to_earlier(log)
 
     def write_history(self, history: History) -> None:
         write_atomically(self.history_path, record_text("run", VERSION, msgspec.to_builtins(history)))
@@ -105,3 +167,23 @@ class RunFolder:
             return msgspec.convert(record, History, strict=False)
         except msgspec.ValidationError as error:
             raise ResumeError(f"{self.history_path} is damaged: {error}.") from None
+
+    def check_version(self) -> None:
+        """Refuse a folder that a later release has written to. A damaged run.json is no obstacle: it is replaced."""
+        try:
+            read_record(self.history_path, "run", VERSION, ResumeError)
+        except ResumeError as error:
+            if error.newer_format:
+                raise
+
+
+def _remove(checkpoint: Path) -> None:
+    """Of a symbolic link, only the link goes."""
+    if checkpoint.is_symlink():
+        checkpoint.unlink()
+        return
+    try:
+        shutil.rmtree(checkpoint)
+    except OSError as error:
+        error.filename = os.fspath(checkpoint / (error.filename or ""))  # rmtree may give a bare name
+        raise

@@ -5,7 +5,7 @@ from typing import Self, TypeAlias
 import msgspec
 
 from megatron_ext.batch import BatchSchedule
-from megatron_ext.data.description import DataDescription, PlanDescription
+from megatron_ext.data.description import BlendDescription, DataDescription, PlanDescription
 from megatron_ext.errors import ResumeError
 from megatron_ext.plan import Plan
 from megatron_ext.runfolder.differences import batch_difference, data_difference
@@ -53,6 +53,13 @@ class History(msgspec.Struct, frozen=True):
             earlier_data += (EarlierData(consumed, self.plan.data),)
         batches = batch.after(BatchSchedule.from_table(self.batches), consumed)
         return History(plan, batches.table, earlier_data)
+
+    def data_changes(self) -> list[int]:
+        """The positions at which other data begins: a blend's later stages, and allowed changes."""
+        positions = [each.until for each in self.earlier_data]
+        if isinstance(self.plan.data, BlendDescription):
+            positions += [start for start, _ in self.plan.data.stages if start]
+        return positions
 
     def applied_to(self, plan: Plan) -> Plan:
         """`plan` with the batch sizes as they run."""

@@ -5,10 +5,12 @@ from typing import Any, Self
 
 import msgspec
 
+from megatron_ext.corpus.sidecar import TokenizerRecord
 from megatron_ext.errors import ResumeError
-from megatron_ext.files import checksum, digest_of, parse_record, record_text, write_atomically
+from megatron_ext.files import checksum, digest_of, naming, parse_record, record_text, write_atomically
 from megatron_ext.layout import Layout
 from megatron_ext.runfolder.architecture import Architecture
+from megatron_ext.runfolder.health import Health
 from megatron_ext.runfolder.history import History
 
 NAME = "manifest.json"
@@ -89,6 +91,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         layout: How the run was computed.
         versions: The versions of Python and the main packages.
         optimizers: The counters of each optimizer.
+        health: Up to which step the weights are known to be good. Release 0.1.0 did not store it.
+        tokenizer: That of the training data, if it is known.
         files: Every other file of the checkpoint, by name.
     """
 
@@ -101,6 +105,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     layout: StoredLayout
     versions: dict[str, str | None]
     optimizers: dict[str, OptimizerCounters]
+    health: Health | None = None
+    tokenizer: TokenizerRecord | None = None
     files: dict[str, FileRecord] = {}
 
     def write(self, checkpoint: Path) -> None:
@@ -112,7 +118,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         """The manifest of a checkpoint, whose other files are not looked at."""
         path = checkpoint / NAME
         try:
-            fields = parse_record(path.read_bytes(), path, "checkpoint", VERSION, DamagedError)
+            with naming(path):
+                fields = parse_record(path.read_bytes(), path, "checkpoint", VERSION, DamagedError)
         except FileNotFoundError:
             raise DamagedError(f"{path} is missing.") from None
         except DamagedError as error:

@@ -4,7 +4,8 @@ JSON has no NaN or infinity, so such a value is stored as null, and read as None
 """
 
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
@@ -12,6 +13,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from megatron_ext.errors import ResumeError
+from megatron_ext.files import naming
 
 NAME = "metrics.jsonl"
 
@@ -67,38 +69,62 @@ def read(folder: Path) -> Iterator[Row]:
     return (row for row, _ in _rows_and_ends(path))
 
 
-class MetricsLog:
-    """The file, open for appending."""
+def evaluations_at(folder: Path, step: int) -> dict[str, EvaluationRow]:
+    """The evaluations after one step, by the names of their sets."""
+    return {row.set: row for row in read(folder) if row.step == step and isinstance(row, EvaluationRow)}
 
-    def __init__(self, folder: Path, step: int) -> None:
-        """Open the log of a run that goes on after `step`. Later rows are dropped: those steps will run again."""
-        path = folder / NAME
-        path.touch()
-        kept_bytes = 0
-        for row, end in _rows_and_ends(path):
-            if row.step > step:
-                break
-            kept_bytes = end
-        os.truncate(path, kept_bytes)
-        self._file = path.open("ab+", buffering=0)
-        if kept_bytes and os.pread(self._file.fileno(), 1, kept_bytes - 1) != b"\n":
-            self._file.write(b"\n")
+
+def cut_back(path: Path, step: int, free_name: Callable[[Path], Path]) -> None:
+    """Move the rows after `step`, whose steps will run again, to another file. `free_name` says to which."""
+    kept_bytes = 0
+    has_later_rows = False
+    for row, end in _rows_and_ends(path):
+        if row.step > step:
+            has_later_rows = True
+            break
+        kept_bytes = end
+    if has_later_rows:
+        target = free_name(path)
+        with naming(target), path.open("rb") as rows, target.open("wb") as copy:
+            rows.seek(kept_bytes)
+            shutil.copyfileobj(rows, copy)
+    os.truncate(path, kept_bytes)
+
+
+class MetricsLog:
+    """The file, open for appending. What a failed write has left over goes out with the next write or sync."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._unwritten = b""
+        with naming(path):
+            self._file = path.open("ab+", buffering=0)
+            size = self._file.tell()
+            if size and os.pread(self._file.fileno(), 1, size - 1) != b"\n":
+                self._unwritten = b"\n"
 
     def write(self, row: Row) -> None:
-        unwritten = msgspec.json.format(msgspec.json.encode(row), indent=0) + b"\n"
-        while unwritten:
-            unwritten = unwritten[self._file.write(unwritten) :]
+        self._unwritten += msgspec.json.format(msgspec.json.encode(row), indent=0) + b"\n"
+        self._write_out()
 
     def sync(self) -> None:
-        os.fsync(self._file.fileno())
+        self._write_out()
+        with naming(self._path):
+            os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        self._file.close()
+        with naming(self._path), self._file:
+            self._write_out()
+
+    def _write_out(self) -> None:
+        with naming(self._path):
+            while self._unwritten:
+                self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
 
 
 def _rows_and_ends(path: Path) -> Iterator[tuple[Row, int]]:
     """Each row, and the byte at which it ends. A last line that a kill cut off is no error."""
-    with path.open("rb") as file:
+    with naming(path), path.open("rb") as file:
         end = 0
         for number, line in enumerate(file, 1):
             end += len(line)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias, TypedDict, TypeVar
 
-from megatron_ext.errors import ConfigError, TrainingError, whole
+from megatron_ext.errors import ConfigError, ResumeError, TrainingError, whole
 
 T = TypeVar("T")
 
@@ -17,6 +17,8 @@ SkipReason: TypeAlias = Literal["non-finite", "above-limit", "spike", "listed"]
 SkipSteps: TypeAlias = Sequence[Sequence[int] | int] | str
 """Steps and inclusive ranges of them: `[(100, 120), 300]`, `[range(100, 121)]` or `"100-120 300"`."""
 
+_STATE_VERSION = 1
+_ADVICE = "Resume with a lower learning rate, with looser limits, or with these steps listed in skip_steps."
 _CLIP_EPSILON = 1e-6  # as in torch's and Megatron's clipping
 
 
@@ -32,6 +34,15 @@ class Update(NamedTuple):
     grad_norm: float
     skipped: SkipReason | None
     clip_factor: float
+
+
+class TooManySkipsError(TrainingError):
+    """More steps in a row were skipped than a policy allows."""
+
+    @property
+    def finding(self) -> str:
+        """The message without its advice."""
+        return str(self).removesuffix(f" {_ADVICE}")
 
 
 class PolicyState(TypedDict):
@@ -144,18 +155,17 @@ class StepPolicy:
     def _count_skip(self, reason: SkipReason, grad_norm: float) -> None:
         self._skips += 1
         if self._skips > self.max_consecutive_skips:
-            raise TrainingError(
+            raise TooManySkipsError(
                 f"{self._skips} steps in a row were skipped, more than max_consecutive_skips; the last was step "
-                f"{self._step} ({reason}, gradient norm {grad_norm:.4g}). Resume with a lower learning rate, "
-                "with looser limits, or with these steps listed in skip_steps."
+                f"{self._step} ({reason}, gradient norm {grad_norm:.4g}). {_ADVICE}"
             )
 
     def state_dict(self) -> PolicyState:
         """The policy's memory, as a dict of JSON values. Its rules are not in it, except for the listed steps."""
         return PolicyState(
-            version=1,
+            version=_STATE_VERSION,
             step=self._step,
-            norms=self._norms,
+            norms=list(self._norms),
             skips=self._skips,
             skip_steps=[[listed.first, listed.last] for listed in self._listed],
         )
@@ -166,6 +176,12 @@ class StepPolicy:
         Args:
             state: A result of `state_dict`. Its listed steps are used unless this policy was given `skip_steps`.
         """
+        version = state.get("version", _STATE_VERSION)
+        if version != _STATE_VERSION:
+            raise ResumeError(
+                f"the policy's state has format version {version!r}; this release reads up to {_STATE_VERSION}. "
+                "Upgrade megatron_ext."
+            )
         self._step = state["step"]
         self._skips = state["skips"]
         self._norms = list(state["norms"])[-self.spike_window :]

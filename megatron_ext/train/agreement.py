@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -24,8 +25,11 @@ def check_same_job(world: World, plan: PlanDescription, model: Architecture, set
     facts: dict[str, object] = dict(installs.versions())
     facts["the batch schedule"] = digest_of(plan.batch)
     facts["the plan's length"] = plan.length
-    for name, data in {"train": plan.data, **plan.valid, **plan.test}.items():
-        facts.update(_facts_of_data(name, data))
+    facts.update(_facts_of_data("train", plan.data))
+    for name, data in plan.valid.items():
+        facts.update(_facts_of_data(f"the validation set {name}", data))
+    for name, data in plan.test.items():
+        facts.update(_facts_of_data(f"the test set {name}", data))
     facts.update(msgspec.to_builtins(model))
     facts.update(settings)
     world.check_same(facts)
@@ -59,7 +63,8 @@ def check_shared_folder(world: World, folder: RunFolder) -> None:
                 raise ResumeError(f"{folder.path} is not the folder that rank 0 sees. Use a shared file system.")
     finally:
         if world.rank == 0:
-            marker.unlink()
+            with suppress(OSError):  # the other ranks have gone on, and an empty file does no harm
+                marker.unlink()
 
 
 def _appears(path: Path) -> bool:

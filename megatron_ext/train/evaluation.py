@@ -1,33 +1,91 @@
-"""Evaluating a model on a validation or test set.
+"""Evaluating a model on validation and test sets.
 
 It cannot disturb training: each step seeds its own random state, and a set has no cursor.
 """
 
+import math
 from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from megatron_ext.loading.loaders import EvaluationSet
 from megatron_ext.mcore.model.chunks import set_training
 from megatron_ext.mcore.schedule.schedulers import Scheduler
+from megatron_ext.runfolder import metrics
+from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.step.metric_sums import mean
+from megatron_ext.train.loggers import Logger
 from megatron_ext.train.results import Evaluation
 from megatron_ext.train.stopping import watchdog
 
 
-def evaluate(scheduler: Scheduler, data: EvaluationSet) -> Evaluation:
-    """A collective. The loss and the metrics are means over all the set's tokens."""
-    tokens = 0.0
-    loss_sum = 0.0
-    metric_sums: defaultdict[str, float] = defaultdict(float)
-    microbatches = iter(data)
-    set_training(scheduler.chunks, False)
-    for count in data.num_microbatches:
-        with watchdog(scheduler.world):
-            output = scheduler.forward_backward_step(microbatches, forward_only=True, num_microbatches=count)
-        if output.tokens and output.loss is not None:
-            tokens += output.tokens
-            loss_sum += output.loss * output.tokens
-            for name, value in output.metrics.items():
-                metric_sums[name] += value * output.tokens
-    set_training(scheduler.chunks, True)
-    metrics = {name: mean(metric_sums[name], tokens) for name in sorted(metric_sums)}
-    return Evaluation(mean(loss_sum, tokens), round(tokens), metrics)
+@dataclass
+class Evaluator:
+    """Evaluates sets, and logs the results. All its methods are collectives.
+
+    Attributes:
+        scheduler: Runs the model.
+        logger: Hears of each result.
+        may_go_on: Asked before each batch, on all ranks. If it says no, the evaluation ends there.
+        not_finite: The latest step with a set whose loss was not finite, and that set's name.
+    """
+
+    scheduler: Scheduler
+    logger: Logger
+    may_go_on: Callable[[], bool]
+    not_finite: tuple[int, str] | None = None
+
+    def evaluate(self, step: int, sets: Mapping[str, EvaluationSet]) -> dict[str, Evaluation]:
+        """The results by name, without those of sets that were cut off."""
+        evaluations: dict[str, Evaluation] = {}
+        if not sets:
+            return evaluations
+        set_training(self.scheduler.chunks, False)
+        for name, data in sets.items():
+            evaluation = self._evaluate_set(data)
+            if evaluation is None:
+                break
+            evaluations[name] = evaluation
+            self.logger.log_evaluation(step, name, evaluation)
+            if evaluation.tokens and not math.isfinite(evaluation.loss):
+                self.not_finite = (step, name)
+        set_training(self.scheduler.chunks, True)
+        return evaluations
+
+    def catch_up(self, step: int, sets: Mapping[str, EvaluationSet], folder: RunFolder) -> None:
+        """Evaluate those of `sets` that the folder's log lacks at `step`, as it does if a job was cut off there."""
+        if not sets:
+            return
+        logged = self.scheduler.world.from_rank_0(lambda: metrics.evaluations_at(folder.path, step))
+        for name, row in logged.items():
+            if row.valid_tokens and row.valid_loss is None:
+                self.not_finite = (step, name)
+        self.evaluate(step, {name: data for name, data in sets.items() if name not in logged})
+
+    def complaint(self, step: int) -> str | None:
+        """Why a run that ends at `step` has failed. Only an evaluation shows what its very last update has done."""
+        if self.not_finite is None or self.not_finite[0] != step:
+            return None
+        return f"its loss on the set {self.not_finite[1]} is not finite"
+
+    def _evaluate_set(self, data: EvaluationSet) -> Evaluation | None:
+        """The loss and the metrics are means over all the set's tokens."""
+        world = self.scheduler.world
+        tokens = 0.0
+        loss_sum = 0.0
+        metric_sums: defaultdict[str, float] = defaultdict(float)
+        microbatches = iter(data)
+        for count in data.num_microbatches:
+            if not self.may_go_on():
+                return None
+            with watchdog(world):
+                with world.together():  # a batch that cannot be read still lets all ranks save
+                    microbatches.read_next_batch()
+                output = self.scheduler.forward_backward_step(microbatches, forward_only=True, num_microbatches=count)
+            if output.tokens and output.loss is not None:
+                tokens += output.tokens
+                loss_sum += output.loss * output.tokens
+                for name, value in output.metrics.items():
+                    metric_sums[name] += value * output.tokens
+        means = {name: mean(metric_sums[name], tokens) for name in sorted(metric_sums)}
+        return Evaluation(mean(loss_sum, tokens), round(tokens), means)

@@ -8,9 +8,10 @@ from datetime import timedelta
 from pathlib import Path
 
 from megatron_ext.errors import ConfigError
-from megatron_ext.files import StrPath
+from megatron_ext.files import StrPath, local_path
 from megatron_ext.messages import get_logger
 from megatron_ext.plan import Plan
+from megatron_ext.runfolder import metrics
 from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.runfolder.metrics import EvaluationRow, MetricsLog, OptimizerRow, StepRow
 from megatron_ext.train.results import Evaluation, StepResult
@@ -21,7 +22,8 @@ log = get_logger(__name__)
 class Logger:
     """Hears of a run's steps and evaluations. Override the methods that you need, and pass it in `Trainer(loggers=)`.
 
-    The Trainer calls it on rank 0 only, so it must use no collective.
+    The Trainer calls it on rank 0 only, so it must use no collective. If it raises, the run is saved, and then
+    ends with that error.
     """
 
     def start(self, step: int) -> None:
@@ -60,7 +62,7 @@ def built_in_loggers(
     """Those that the Trainer's options ask for."""
     loggers: list[Logger] = []
     if tensorboard_dir is not None:
-        loggers.append(TensorBoard(Path(tensorboard_dir)))
+        loggers.append(TensorBoard(local_path(tensorboard_dir, "tensorboard_dir")))
     if folder is not None:
         loggers.append(MetricsFile(folder))
     if log_interval:
@@ -116,7 +118,10 @@ class MetricsFile(Logger):
 
     def start(self, step: int) -> None:
         self.close()
-        self._log = MetricsLog(self._folder.path, step)
+        path = self._folder.path / metrics.NAME
+        if path.exists():
+            metrics.cut_back(path, step, self._folder.free_name_in_earlier)
+        self._log = MetricsLog(path)
 
     def log_step(self, result: StepResult) -> None:
         row = StepRow(
@@ -149,9 +154,10 @@ class MetricsFile(Logger):
             self._log.sync()
 
     def close(self) -> None:
-        if self._log:
-            self._log.close()
-            self._log = None
+        opened = self._log
+        self._log = None
+        if opened:
+            opened.close()
 
 
 class TensorBoard(Logger):

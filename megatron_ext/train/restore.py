@@ -1,12 +1,16 @@
 """Loading a checkpoint into a `TrainingState`, at start-up or in the middle of a run. All ranks call these together."""
 
+import copy
 from collections.abc import Collection
+
+from msgspec import UNSET
 
 from megatron_ext.errors import ResumeError
 from megatron_ext.mcore.checkpoint.tensors import TensorReader
 from megatron_ext.mcore.model.architecture import architecture_of
 from megatron_ext.parallel import World
-from megatron_ext.runfolder.architecture import FREE_IN_A_NEW_RUN
+from megatron_ext.runfolder.architecture import FREE_IN_A_NEW_RUN, Architecture
+from megatron_ext.runfolder.health import Health
 from megatron_ext.train.start import Checkpoint
 from megatron_ext.train.state import TrainingState
 
@@ -19,13 +23,16 @@ def restore(world: World, state: TrainingState, checkpoint: Checkpoint) -> None:
         raise ResumeError(
             f"{checkpoint.path} holds the optimizers {list(manifest.optimizers)}, not {list(state.optimizers)}."
         )
+    for name, policy in state.policies.items():
+        policy.load_state_dict(manifest.policies[name])
     reader = TensorReader(world, checkpoint.path)
     reader.load_weights(state.chunks)
     for name, optimizer in state.optimizers.items():
         reader.load_optimizer(optimizer, state.chunks, manifest.optimizers[name])
-        state.policies[name].load_state_dict(manifest.policies[name])
     state.step = manifest.step
     state.consumed_samples = manifest.consumed_samples
+    before = max(0, manifest.step - 1)
+    state.health = copy.copy(manifest.health) or Health(finite_step=before, healthy_step=before)
 
 
 def restore_weights(world: World, state: TrainingState, checkpoint: Checkpoint) -> None:
@@ -34,6 +41,17 @@ def restore_weights(world: World, state: TrainingState, checkpoint: Checkpoint) 
     TensorReader(world, checkpoint.path).load_weights(state.chunks)
     for optimizer in state.optimizers.values():
         optimizer.reload_model_params()  # in 16 bits, it trains fp32 copies
+
+
+def unrecorded_settings(stored: Architecture, running: Architecture) -> str | None:
+    """A warning, if the checkpoint is from a release that recorded only some of the model's settings."""
+    if stored.further_settings is not UNSET:
+        return None
+    listed = ", ".join(f"{name}={value}" for name, value in (running.further_settings or {}).items())
+    return (
+        "the checkpoint records only the model's main settings, so the others, such as the kind of routing, are taken "
+        f"from this job: {listed or 'all at their defaults'}. Make sure that the run was trained with these."
+    )
 
 
 def _check_architecture(state: TrainingState, checkpoint: Checkpoint, free: Collection[str] = ()) -> None:

@@ -56,10 +56,13 @@ def starting_point(
 ) -> StartingPoint:
     """The run's own newest checkpoint, else the one to load, else nothing."""
     if folder and (checkpoint := newest_whole(world, folder, console)):
+        if load:
+            _say_load_is_unused(folder, checkpoint, load, finetune, console)
         return Resume(checkpoint)
     if load is None:
         return Fresh()
-    if folder and load.path.resolve() == folder.path.resolve():
+    if folder and _is_same(load.path, folder.path) and not finetune:
+        console.info(f"{load.path} has no checkpoint yet, so the run begins at step 1")
         return Fresh()  # Megatron's scripts give one folder as both, from the first job on
     checkpoint = newest_whole(world, load, console)
     if checkpoint is None:
@@ -67,6 +70,25 @@ def starting_point(
     if finetune:
         return WeightsOnly(checkpoint)
     return Resume(checkpoint)
+
+
+def _is_same(first: Path, second: Path) -> bool:
+    return first.resolve() == second.resolve()
+
+
+def _say_load_is_unused(folder: RunFolder, own: Checkpoint, load: RunFolder, finetune: bool, console: Console) -> None:
+    """It is usual for another run's folder, as one command begins a run and resumes it. Else something was meant."""
+    unused = f"load ({load.path}) is not used, as the run has reached step {own.manifest.step} in its own folder"
+    if _is_same(load.path, folder.path) or _is_same(load.path, own.path):
+        if finetune:
+            console.warning(
+                f"finetune has no effect, as {folder.path} is the run's own folder: it goes on after step "
+                f"{own.manifest.step}. To begin a new run with these weights, give it another directory (--save)."
+            )
+    elif folder.holds(load.path):
+        console.warning(f"{unused}. To go back to that checkpoint, keep load and give another directory (--save).")
+    else:
+        console.note(f"Note: {unused}")
 
 
 def newest_whole(world: World, folder: RunFolder, console: Console) -> Checkpoint | None:

@@ -1,10 +1,11 @@
 """`TrainingState`: everything that a step changes, and so everything that a checkpoint holds."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from megatron_ext.mcore.model.chunks import Chunk
 from megatron_ext.mcore.optim.optimizer import MegatronOptimizer
+from megatron_ext.runfolder.health import Health
 from megatron_ext.step.policy import StepPolicy
 
 
@@ -18,6 +19,7 @@ class TrainingState:
         policies: Each optimizer's rules for clipping and skipping, with their memory of recent steps.
         step: The last step that has ended.
         consumed_samples: The samples of the steps up to there.
+        health: What the steps so far have shown of the weights.
     """
 
     chunks: list[Chunk]
@@ -25,3 +27,4 @@ class TrainingState:
     policies: Mapping[str, StepPolicy]
     step: int = 0
     consumed_samples: int = 0
+    health: Health = field(default_factory=Health)

@@ -13,6 +13,7 @@ from megatron_ext.parallel import World
 
 _IMPORTED_AT = time.time()
 _STDERR = 2
+_TIME_BUDGET = "the time budget"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Stop:
     reason: str
     imposed: bool
 
+    @property
+    def by_signal(self) -> bool:
+        """Whether the job may be killed soon."""
+        return self.imposed and self.reason != _TIME_BUDGET
+
 
 class Stopper:
     """Decides between two steps whether the run stops. One rank's reason is enough to stop them all."""
@@ -40,18 +46,18 @@ class Stopper:
         own_reason = _imposed_reason(budget_minutes)
         imposed, requested = self._world.maximum([float(own_reason is not None), float(self.requested)])
         if imposed:
-            reasons = self._world.gather_objects(own_reason)
-            return Stop(next(reason for reason in reasons if reason), imposed=True)
+            reasons = {reason for reason in self._world.gather_objects(own_reason) if reason}
+            return Stop(min(reasons - {_TIME_BUDGET}, default=_TIME_BUDGET), imposed=True)
         if requested:
             return Stop("request", imposed=False)
         return None
 
 
 def _imposed_reason(budget_minutes: float | None) -> str | None:
-    if budget_minutes is not None:
+    if signals.state.reason is None and budget_minutes is not None:
         started = float(os.environ.get(signals.STARTED_VARIABLE, _IMPORTED_AT))
         if time.time() - started >= 60 * budget_minutes:
-            return "the time budget"
+            return _TIME_BUDGET
     return signals.state.reason
 
 

@@ -1,0 +1,225 @@
+"""From a Trainer's options to a run that is ready for its next step. A refused job changes none of the run's files."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from megatron_ext.errors import ResumeError
+from megatron_ext.loading.loaders import Loaders, build_loaders
+from megatron_ext.mcore.model import chunks
+from megatron_ext.mcore.model.architecture import architecture_of
+from megatron_ext.mcore.optim import optimizer as optimizers
+from megatron_ext.mcore.optim.learning_rate import LearningRate, LRSchedule
+from megatron_ext.mcore.runtime import backend
+from megatron_ext.mcore.schedule.calculator import register_microbatch_calculator
+from megatron_ext.mcore.schedule.schedulers import PipelineScheduler
+from megatron_ext.plan import Plan
+from megatron_ext.runfolder.folder import RunFolder
+from megatron_ext.runfolder.history import History
+from megatron_ext.train import agreement, finetune
+from megatron_ext.train.checkpointer import Checkpointer
+from megatron_ext.train.console import Console
+from megatron_ext.train.logger_group import LoggerGroup
+from megatron_ext.train.loggers import built_in_loggers
+from megatron_ext.train.restore import restore, restore_weights, unrecorded_settings
+from megatron_ext.train.start import Fresh, Resume, StartingPoint, WeightsOnly, starting_point
+from megatron_ext.train.state import TrainingState
+from megatron_ext.train.stepper import Stepper
+
+if TYPE_CHECKING:
+    from megatron_ext.train.trainer import Trainer
+
+
+class Setup:
+    """The start of one job. It only reads the Trainer's `options`. What must be undone at the end goes to `cleanup`."""
+
+    def __init__(self, options: "Trainer", state: TrainingState, console: Console, cleanup: ExitStack) -> None:
+        self._options = options
+        self._world = options.world
+        self._state = state
+        self._console = console
+        self._cleanup = cleanup
+        self._schedule = options.lr_schedule or LRSchedule(style="constant")
+
+    def run(self) -> tuple[Stepper, Checkpointer | None]:
+        """A collective. There is no checkpointer without a run folder."""
+        options = self._options
+
+        # Check the job.
+        self._schedule.horizons(options.plan)  # refuses a warm-up that is too long
+        chunks.check_positions(self._state.chunks[0], options.plan.seq_length)
+        folder = self._claim_folder()
+        self._check_agreement(folder)
+
+        # Find where it begins, and load that.
+        load = None if options.load is None else RunFolder(options.load)
+        start = starting_point(self._world, folder, load, options.finetune, self._console)
+        history = self._history(start)
+        plan = self._plan_as_it_runs(history, start)
+        self._load(start, plan)
+        chunks.check_replicas(self._world, self._state.chunks)
+        stepper = self._stepper(plan, history, self._loggers(plan, folder))
+        if isinstance(start, Resume):
+            self._compare_learning_rate(stepper.set_learning_rates(), start.checkpoint.manifest.next_lr)
+
+        # Nothing can refuse the job any more, so write to its folder.
+        checkpointer = None
+        if folder:
+            corpora = list(plan.data.corpora().values())
+            tokenizer = finetune.tokenizer_of(plan)
+            checkpointer = Checkpointer(self._world, folder, self._state, history, corpora, tokenizer, self._console)
+            checkpointer.take_over(start.checkpoint if isinstance(start, Resume) else None)
+        with self._world.together():
+            stepper.loggers.start(self._state.step)
+            stepper.loggers.raise_failure()
+        self._announce(plan)
+        return stepper, checkpointer
+
+    def _claim_folder(self) -> RunFolder | None:
+        if self._options.directory is None:
+            return None
+        with self._world.together():
+            folder = RunFolder(self._options.directory)
+            if self._world.rank == 0:
+                self._cleanup.enter_context(folder.claim())
+                folder.check_version()
+        return folder
+
+    def _check_agreement(self, folder: RunFolder | None) -> None:
+        options = self._options
+        with self._world.together():
+            description = options.plan.description
+        settings = {
+            "the layout": asdict(self._world.layout),
+            "the learning-rate schedule": asdict(self._schedule),
+            "the learning rates": [optimizers.members(each)[0].config.lr for each in self._state.optimizers.values()],
+            "seed": options.seed,
+            "eval_interval": options.eval_interval,
+            "eval_iters": options.eval_iters,
+            "full_validation": options.full_validation,
+            "save_interval": options.save_interval,
+            "keep_checkpoints": options.keep_checkpoints,
+            "exit_interval": options.exit_interval,
+        }
+        agreement.check_same_job(self._world, description, architecture_of(self._state.chunks[0]), settings)
+        if folder:
+            agreement.check_shared_folder(self._world, folder)
+
+    def _history(self, start: StartingPoint) -> History:
+        """It has the past batch sizes as they were, and the rest for this layout."""
+        options = self._options
+        world = self._world
+        plan = options.plan
+        batch = world.layout.running_batch(plan.batch, world.data_size, options.decrease_batch_size_if_needed)
+        if not isinstance(start, Resume):
+            return History.begin(plan.description, batch)
+        manifest = start.checkpoint.manifest
+        return manifest.history.continued(plan.description, batch, manifest.consumed_samples, options.allow_plan_change)
+
+    def _plan_as_it_runs(self, history: History, start: StartingPoint) -> Plan:
+        plan = history.applied_to(self._options.plan)
+        consumed = 0
+        if isinstance(start, Resume):
+            manifest = start.checkpoint.manifest
+            consumed = manifest.consumed_samples
+            if manifest.step > plan.steps:
+                raise ResumeError(
+                    f"the run is at step {manifest.step}, past the plan's last step, {plan.steps}. Make the plan longer."
+                )
+        self._world.layout.check_batch(plan.batch, self._world.data_size, consumed)
+        return plan
+
+    def _load(self, start: StartingPoint, plan: Plan) -> None:
+        if isinstance(start, Fresh):
+            return
+        state = self._state
+        checkpoint = start.checkpoint
+        architecture = architecture_of(state.chunks[0])
+        if unrecorded := unrecorded_settings(checkpoint.manifest.model, architecture):
+            self._console.warning(unrecorded)
+        if isinstance(start, WeightsOnly):
+            restore_weights(self._world, state, checkpoint)
+            self._console.info(f"A new run begins with the weights of {checkpoint.path}")
+            for doubt in self._world.from_rank_0(
+                lambda: list(finetune.doubts(checkpoint.manifest, architecture, plan))
+            ):
+                self._console.warning(doubt)
+        else:
+            restore(self._world, state, checkpoint)
+            self._console.info(f"Resumed from {checkpoint.path}: step {state.step}, {state.consumed_samples} samples")
+
+    def _compare_learning_rate(self, rate: float, expected: float) -> None:
+        if not math.isclose(rate, expected, rel_tol=1e-9):
+            self._console.warning(f"the new settings move the next learning rate from {expected:.4g} to {rate:.4g}.")
+
+    def _stepper(self, plan: Plan, history: History, loggers: LoggerGroup) -> Stepper:
+        world = self._world
+        state = self._state
+        calculator = register_microbatch_calculator(
+            plan.batch,
+            world.layout.micro_batch_size,
+            world.data_size,
+            consumed_samples=state.consumed_samples,
+            replace=True,
+        )
+        optimizers.connect_loss_scale(state.chunks, state.optimizers)
+        return Stepper(
+            world=world,
+            plan=plan,
+            state=state,
+            seed=self._options.seed,
+            loaders=self._loaders(plan),
+            scheduler=self._scheduler(plan),
+            calculator=calculator,
+            learning_rates=[LearningRate(self._schedule, plan, each) for each in state.optimizers.values()],
+            loggers=loggers,
+            data_changes=history.data_changes(),
+        )
+
+    def _loaders(self, plan: Plan) -> Loaders:
+        options = self._options
+        loaders = build_loaders(
+            self._world,
+            plan,
+            consumed_samples=self._state.consumed_samples,
+            eval_iters=options.eval_iters,
+            full_validation=options.full_validation,
+            num_workers=options.num_workers,
+            vocab_size=chunks.vocab_size(self._state.chunks[0]),
+            every_stage=options.forward_step is not None,
+        )
+        self._cleanup.callback(loaders.close)
+        return loaders
+
+    def _scheduler(self, plan: Plan) -> PipelineScheduler:
+        """On a single pipeline stage, it simply accumulates gradients."""
+        forward_step = self._options.forward_step
+        all_data = (plan.data, *plan.valid.values(), *plan.test.values())
+        shapes_vary = forward_step is not None or any(data.masks.reset_attention_mask for data in all_data)
+        fixed_length = None if shapes_vary else plan.seq_length
+        return PipelineScheduler(self._world, self._state.chunks, forward_step, seq_length=fixed_length)
+
+    def _loggers(self, plan: Plan, folder: RunFolder | None) -> LoggerGroup:
+        options = self._options
+        loggers = LoggerGroup()
+        with self._world.together():
+            if self._world.rank == 0:
+                built_in = built_in_loggers(plan, folder, options.log_interval, options.tensorboard_dir)
+                loggers = LoggerGroup([*built_in, *options.loggers])
+        self._cleanup.callback(loggers.close)
+        return loggers
+
+    def _announce(self, plan: Plan) -> None:
+        world = self._world
+        layout = world.layout
+        sizes = [f"TP={layout.tensor}", f"PP={layout.pipeline}", f"DP={world.data_size}"]
+        for name, size in {"VP": layout.virtual, "CP": layout.context, "EP": layout.expert}.items():
+            if size > 1:
+                sizes.append(f"{name}={size}")
+        config = chunks.unwrap(self._state.chunks[0]).config
+        layers = backend.describe("local" if config.transformer_impl == "local" else "te")
+        self._console.info(f"{world.size} {world.device.type} ranks, {' x '.join(sizes)}; {layers}")
+        self._console.info(f"{plan.steps} steps, {plan.tokens:,} tokens; global batch {plan.batch}")
+        if self._state.step == plan.steps:
+            self._console.info("The run is finished already")

@@ -1,0 +1,109 @@
+"""`Stepper`: one step of training, from reading its batch to updating the weights."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from megatron_ext.loading.loaders import Loaders
+from megatron_ext.mcore.model import chunks
+from megatron_ext.mcore.optim import optimizer as optimizers
+from megatron_ext.mcore.optim.learning_rate import LearningRate
+from megatron_ext.mcore.runtime.groups import seed_step
+from megatron_ext.mcore.schedule.calculator import Calculator
+from megatron_ext.mcore.schedule.schedulers import Scheduler
+from megatron_ext.parallel import World
+from megatron_ext.plan import Plan
+from megatron_ext.train.logger_group import LoggerGroup
+from megatron_ext.train.results import StepResult
+from megatron_ext.train.state import TrainingState
+from megatron_ext.train.stopping import watchdog
+
+
+@dataclass
+class Stepper:
+    """Takes a `TrainingState` from one step to the next.
+
+    Attributes:
+        world: The ranks.
+        plan: With the batch sizes as they run.
+        state: What a step changes.
+        seed: With the number of a step, it decides that step's dropout.
+        loaders: The data.
+        scheduler: Runs the model forward and backward.
+        calculator: Tells the scheduler how many microbatches a step has.
+        learning_rates: One for each optimizer.
+        loggers: They hear of each step.
+        data_changes: The positions at which other data begins.
+        is_updating: The optimizers are at work, or have failed at it. The state is then that of no step.
+    """
+
+    world: World
+    plan: Plan
+    state: TrainingState
+    seed: int
+    loaders: Loaders
+    scheduler: Scheduler
+    calculator: Calculator
+    learning_rates: Sequence[LearningRate]
+    loggers: LoggerGroup
+    data_changes: Sequence[int]
+    is_updating: bool = False
+
+    def take_step(self) -> StepResult:
+        """A collective."""
+        state = self.state
+        data = self.loaders.train
+        step = state.step + 1
+        started = time.perf_counter()
+        waited_before = data.seconds_waited
+        with watchdog(self.world):
+            with self.world.together():  # what fails on one rank here still lets all of them save
+                self.loggers.raise_failure()
+                data.read_next_batch()
+            self.calculator.update(state.consumed_samples)
+            lr = self.set_learning_rates()
+            seed_step(self.world, self.seed, step)
+            chunks.set_training(state.chunks, True)
+            output = self.scheduler.forward_backward_step(data)
+            self.is_updating = True
+            updates = optimizers.update(self.world, state.optimizers, state.policies, step)
+            waited = data.seconds_waited - waited_before
+            seconds, longest_wait = self.world.maximum([time.perf_counter() - started, waited])
+        batch_size = self.calculator.get_current_running_global_batch_size()
+        state.step = step
+        state.consumed_samples += batch_size
+        self.is_updating = False
+        result = StepResult(
+            step=step,
+            consumed_samples=state.consumed_samples,
+            batch_size=batch_size,
+            loss=math.nan if output.loss is None else output.loss,
+            grad_norm=math.hypot(*(update.grad_norm for update in updates.values())),
+            lr=lr,
+            skipped=next((update.skipped for update in updates.values() if update.skipped), None),
+            tokens_per_second=batch_size * self.plan.seq_length_at(step) / seconds,
+            data_wait_seconds=longest_wait,
+            updates=updates,
+            metrics=output.metrics,
+        )
+        if output.tokens:  # a batch that is masked throughout has no loss
+            self._judge(result)
+        self.loggers.log_step(result)
+        return result
+
+    def set_learning_rates(self) -> float:
+        """Set each optimizer's rate for the next step, and return that of the first."""
+        rates = [rate.set(self.state.consumed_samples) for rate in self.learning_rates]
+        return rates[0]
+
+    def _judge(self, result: StepResult) -> None:
+        """Note what the step has shown of the run's health."""
+        health = self.state.health
+        two_steps_back = result.consumed_samples - 2 * result.batch_size
+        if any(two_steps_back < position < result.consumed_samples for position in self.data_changes):
+            health.forget_level()  # in the step that has both kinds of data, and in the first with the new alone
+        reasons = [update.skipped for update in result.updates.values()]
+        if any(reason != "listed" for reason in reasons):
+            health.judge(result.step, result.loss, result.grad_norm)
+            health.count(skipped=all(reasons))
