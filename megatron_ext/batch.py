@@ -9,6 +9,7 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias, cast
 
+from megatron_ext import limits
 from megatron_ext.errors import ConfigError, one_of, whole
 from megatron_ext.units import Duration, divide_up, parse_number
 
@@ -48,7 +49,7 @@ class BatchSchedule:
         Args:
             size: Samples in each step, over all ranks.
         """
-        return cls.from_table([(0, whole("the global batch size", size))])
+        return cls.from_table([(0, _size("the global batch size", size))])
 
     @classmethod
     def rampup(cls, start: int, final: int, *, increment: int, over: str) -> "BatchSchedule":
@@ -60,8 +61,8 @@ class BatchSchedule:
             increment: How much the size grows at a time. It must divide `final` - `start`.
             over: The length of the ramp in samples or tokens, such as "2M samples".
         """
-        start = whole("the ramp's start", start)
-        final = whole("the global batch size", final)
+        start = _size("the ramp's start", start)
+        final = _size("the global batch size", final)
         length = Duration.parse(over, "the ramp's length")
         if start > final:
             raise ConfigError(f"the ramp starts at {start}, above the final global batch size of {final}.")
@@ -90,7 +91,7 @@ class BatchSchedule:
         if isinstance(stages, str):
             points = [_parse_stage(entry, unit) for entry in stages.replace(",", " ").split()]
         elif isinstance(stages, Mapping) and unit is None:
-            points = [(Duration.parse(at, "a batch stage"), whole("a batch size", size)) for at, size in stages.items()]
+            points = [(Duration.parse(at, "a batch stage"), _size("a batch size", size)) for at, size in stages.items()]
         else:
             raise ConfigError('stages are a mapping whose keys carry their unit, or a string such as "0:8 2M:16".')
         if not any(start.amount == 0 for start, _ in points):
@@ -287,6 +288,10 @@ def _from_flag(value: int | str) -> int:
     return cast(int, value)
 
 
+def _size(name: str, value: object) -> int:
+    return whole(name, value, maximum=limits.BATCH_SIZE)
+
+
 def _parse_stage(entry: str, unit: str | None) -> tuple[Duration, int]:
     """Read one THRESHOLD:SIZE of Megatron's string."""
     what = f"batch stage {entry!r}"
@@ -300,7 +305,7 @@ def _parse_stage(entry: str, unit: str | None) -> tuple[Duration, int]:
     start = Duration.parse(f"{threshold} {unit}", what)
     if size.denominator != 1:
         raise ConfigError(f"a batch size must be a whole number of at least 1, not {float(size)}.")
-    return start, whole("a batch size", int(size))
+    return start, _size("a batch size", int(size))
 
 
 def _ramp_table(start: int, final: int, increment: int, length: int) -> list[tuple[int, int]]:

@@ -29,10 +29,12 @@ class TrainingError(Error, RuntimeError):
     """A run cannot go on: updates keep being skipped, or a checkpoint cannot be written."""
 
 
-def whole(name: str, value: object, minimum: int = 1) -> int:
+def whole(name: str, value: object, minimum: int = 1, maximum: int | None = None) -> int:
     """Return `value` as an int, or refuse it."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise ConfigError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    if maximum is not None and int(value) > maximum:
+        raise ConfigError(f"{name} must be at most {maximum:,}, not {value!r}.")
     return int(value)
 
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import KW_ONLY, dataclass, fields
 
+from megatron_ext import limits
 from megatron_ext.batch import BatchSchedule
 from megatron_ext.errors import ConfigError, whole
 
@@ -35,7 +36,8 @@ class Layout:
     def __post_init__(self) -> None:
         for field in fields(Layout):
             if field.type is int:  # check each size, and make a plain int of a NumPy one
-                object.__setattr__(self, field.name, whole(field.name, getattr(self, field.name)))
+                most = limits.BATCH_SIZE if field.name == "micro_batch_size" else limits.RANKS
+                object.__setattr__(self, field.name, whole(field.name, getattr(self, field.name), maximum=most))
         if self.virtual > 1 and self.pipeline == 1:
             raise ConfigError(f"{self.virtual} virtual pipeline stages need a pipeline size of 2 or more.")
         if self.sequence_parallel and self.tensor == 1:

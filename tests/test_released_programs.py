@@ -64,5 +64,6 @@ def test_flags_that_ask_for_nothing_are_taken(corpus, flags):
 
 
 def test_the_stored_configuration_names_the_folder_that_the_run_is_in(corpus, tmp_path):
+    (tmp_path / "~/run").mkdir(parents=True)  # where release 0.1.0 put it
     options = cli.parse("pretrain", f"--data-path {corpus} {TINY} {RAMP} --save=~/run".split())
     assert stored_config.resolved(options, plan_from(options, 1)).trainer.directory == str(tmp_path / "~/run")

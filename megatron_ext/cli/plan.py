@@ -7,7 +7,7 @@ from megatron_ext.dryrun.summary import PlanSummary, summarize
 from megatron_ext.dryrun.target import TargetOptions, find_job
 from megatron_ext.figures.plan import draw_plan
 from megatron_ext.layout import Layout
-from megatron_ext.options import Options, PositiveInt, group, option
+from megatron_ext.options import Options, RankCount, group, option
 from megatron_ext.signals import FINISHED, REFUSED
 from megatron_ext.units import abbreviate
 
@@ -16,8 +16,8 @@ _USUAL_RANKS_PER_NODE = 8
 
 @dataclass(frozen=True, kw_only=True)
 class PlanOptions(Options):
-    nodes: PositiveInt | None = option(None, "check the layout on this many nodes", aliases=("--nnodes",))
-    nproc: PositiveInt | None = option(None, "the ranks on each node (default: 8)", aliases=("--gpus-per-node",))
+    nodes: RankCount | None = option(None, "check the layout on this many nodes", aliases=("--nnodes",))
+    nproc: RankCount | None = option(None, "the ranks on each node (default: 8)", aliases=("--gpus-per-node",))
     json: bool = option(False, "print one JSON object")
     plot: str | None = option(
         None, "draw the batch size and the mixture (default: plan.png)", nargs="?", const="plan.png", metavar="FILE"

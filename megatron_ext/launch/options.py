@@ -2,13 +2,26 @@
 
 import argparse
 import os
+import re
 from dataclasses import dataclass
 from typing import Annotated
 
 from megatron_ext.errors import ConfigError
 from megatron_ext.launch.slurm_options import SlurmOptions
 from megatron_ext.launch.torchrun import RECIPE, Mode
-from megatron_ext.options import NonNegativeInt, Options, PositiveInt, Range, argument, group, option
+from megatron_ext.options import (
+    NonNegativeInt,
+    Options,
+    PositiveInt,
+    ProcessCount,
+    Range,
+    RankCount,
+    argument,
+    group,
+    option,
+)
+
+_GPUS = re.compile(r"(?:[^:]+:)?\d{1,4}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,16 +49,21 @@ class TrainingSlurmOptions(SlurmOptions):
         count = self.gpus_per_node.rpartition(":")[2]
         return int(count) if count.isdigit() else None
 
+    def check_gpus(self) -> None:
+        """Refuse a `gpus_per_node` that Slurm would not take. It may list several types, with commas between."""
+        if self.gpus_per_node and not all(map(_GPUS.fullmatch, self.gpus_per_node.split(","))):
+            raise ConfigError(f"--gpus-per-node must be a count, as in 8 or h100:8, not {self.gpus_per_node!r:.200}.")
+
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchOptions(Options):
     """What to start, on how many ranks and nodes, and whether through Slurm."""
 
     cpu: bool = option(False, "CPU ranks and gloo, in place of CUDA and NCCL")
-    nproc: PositiveInt | None = option(
+    nproc: ProcessCount | None = option(
         None, "ranks on each node; by default its GPUs, or 1 with --cpu", metavar="N", aliases=("--nproc-per-node",)
     )
-    nnodes: PositiveInt | None = option(
+    nnodes: RankCount | None = option(
         None, "nodes in the job; by default from Slurm or Kubeflow, else 1", metavar="N", aliases=("--nodes",)
     )
     node_rank: NonNegativeInt | None = option(
@@ -107,3 +125,4 @@ class LaunchOptions(Options):
         if self.stock and self.script == RECIPE:
             raise ConfigError(f"--stock is for a Megatron script, and {RECIPE} needs no adapting. Leave it out.")
         self.check_combinations()
+        self.slurm_job.check_gpus()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megatron_ext.errors import ConfigError, whole
+from megatron_ext.files import local_path
 from megatron_ext.launch import slurm
 from megatron_ext.launch.nodes import checked_port, find_nodes, gpu_count
 from megatron_ext.launch.options import LaunchOptions, TrainingSlurmOptions
@@ -52,8 +53,9 @@ def _ranks_on_this_node(options: LaunchOptions) -> int:
 def make_log_folder(given: str | None) -> Path:
     """The folder that the user named; else a new one in runs/logs, or a temporary one if that cannot be made."""
     if given:
-        Path(given).mkdir(parents=True, exist_ok=True)
-        return Path(given)
+        folder = local_path(given, "--log-dir")
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
     folder = _LOGS / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -82,7 +84,7 @@ def batch_job(options: LaunchOptions) -> BatchJob:
     _check_for_slurm(options)
     job = options.slurm_job
     nodes = options.nnodes or 1
-    logs = Path(options.log_dir or _LOGS).absolute()
+    logs = local_path(options.log_dir or _LOGS, "--log-dir")
     allocation = job.allocation(Path(options.script).stem, logs)
     # Slurm tells each node the size of the job, and the batch script adds the log folder.
     on_each_node = replace(options, nnodes=None, log_dir=None, dry_run=False, slurm_job=TrainingSlurmOptions())

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias, cast, get_args
 
+from megatron_ext import limits
 from megatron_ext.data.full_pass import FullPass
 from megatron_ext.data.source import SampleReader, Source
 from megatron_ext.errors import ConfigError, one_of, whole
@@ -91,7 +92,7 @@ def build_loaders(
     """
     consumed_samples = whole("consumed_samples", consumed_samples, 0)
     eval_iters = whole("eval_iters", eval_iters, 0)
-    num_workers = whole("num_workers", num_workers, 0)
+    num_workers = whole("num_workers", num_workers, 0, limits.PROCESSES)
     if multiprocessing_context is not None:
         one_of("multiprocessing_context", multiprocessing_context, get_args(StartMethod))
     workers = Workers(num_workers, multiprocessing_context, pin_memory=world.device.type == "cuda")

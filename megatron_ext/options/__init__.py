@@ -22,17 +22,31 @@ A field's type decides how it is read:
 
 from megatron_ext.options.fields import REQUIRED, Options, argument, group, option
 from megatron_ext.options.parser import Parser, to_words
-from megatron_ext.options.values import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, Range
+from megatron_ext.options.values import (
+    BatchSize,
+    Limit,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ProcessCount,
+    Range,
+    RankCount,
+)
 
 __all__ = [
     "REQUIRED",
+    "BatchSize",
+    "Limit",
     "NonNegativeFloat",
     "NonNegativeInt",
     "Options",
     "Parser",
     "PositiveFloat",
     "PositiveInt",
+    "ProcessCount",
     "Range",
+    "RankCount",
     "argument",
     "group",
     "option",

@@ -9,6 +9,7 @@ from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Annotated, Literal, TypeAlias
 
+from megatron_ext import limits
 from megatron_ext.errors import ConfigError
 
 Text: TypeAlias = "str | Sequence[Text]"
@@ -19,16 +20,21 @@ LARGEST_INT = 2**63 - 1
 
 @dataclass(frozen=True)
 class Range:
-    """The values that a number may take. `above` and `below` leave the bound itself out."""
+    """The values that a number may take. `above` and `below` leave the bound itself out.
+
+    Infinity is in a range only if it is `unbounded`, as for a limit that can be lifted.
+    """
 
     least: float | None = None
     most: float | None = None
     above: float | None = None
     below: float | None = None
+    unbounded: bool = False
 
     def __contains__(self, number: float) -> bool:
         return (
-            (self.least is None or number >= self.least)
+            (self.unbounded or math.isfinite(number))
+            and (self.least is None or number >= self.least)
             and (self.most is None or number <= self.most)
             and (self.above is None or number > self.above)
             and (self.below is None or number < self.below)
@@ -45,6 +51,10 @@ PositiveInt = Annotated[int, Range(1)]
 NonNegativeInt = Annotated[int, Range(0)]
 PositiveFloat = Annotated[float, Range(above=0)]
 NonNegativeFloat = Annotated[float, Range(0)]
+Limit = Annotated[float, Range(above=0, unbounded=True)]
+RankCount = Annotated[int, Range(1, limits.RANKS)]
+ProcessCount = Annotated[int, Range(1, limits.PROCESSES)]
+BatchSize = Annotated[int, Range(1, limits.BATCH_SIZE)]
 
 
 @dataclass(frozen=True)
@@ -117,7 +127,7 @@ class ValueType:
         if self.item not in (int, float):
             return self.item(word)
         number = _read_int(word) if self.item is int else _read_float(word)
-        if math.isnan(number) or (self.range and number not in self.range):
+        if number not in (self.range or Range()):
             raise ValueError(word)
         return number
 

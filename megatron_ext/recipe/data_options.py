@@ -1,11 +1,19 @@
 """The recipe's options for what the model learns from: data, batch sizes and the length of the run."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
+from megatron_ext import limits
 from megatron_ext.data.gpt import Shuffle
 from megatron_ext.data.weights import RULES
-from megatron_ext.options import NonNegativeInt, Options, PositiveInt, option
+from megatron_ext.options import (
+    BatchSize,
+    NonNegativeInt,
+    Options,
+    PositiveInt,
+    Range,
+    option,
+)
 
 _CORPORA = "[WEIGHT] PREFIX"
 
@@ -40,7 +48,9 @@ class DataOptions(Options):
     )
     data_cache_path: str | None = option(None, "where --data-order megatron keeps its tables", metavar="DIR")
     shuffle: Shuffle = option("documents", "ours: shuffle documents and then samples, only samples, or nothing")
-    seq_length: PositiveInt | None = option(None, "the tokens in a sample; must be given")
+    seq_length: Annotated[int, Range(1, limits.SEQ_LENGTH)] | None = option(
+        None, "the tokens in a sample; must be given"
+    )
     seed: NonNegativeInt = option(1234, "decides the sample order, the initial weights and dropout")
     eod_token: NonNegativeInt | None = option(None, "ours: the end token of corpora without a sidecar", metavar="ID")
     reset_position_ids: bool = option(False, "start the positions anew with each document")
@@ -55,7 +65,7 @@ class DataOptions(Options):
 class BatchOptions(Options):
     """The global batch size over the run, and where the run ends."""
 
-    global_batch_size: PositiveInt | None = option(
+    global_batch_size: BatchSize | None = option(
         None, "the samples in a step, after any ramp (default: one microbatch on each data-parallel rank)"
     )
     rampup_batch_size: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] | None = option(

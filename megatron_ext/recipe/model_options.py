@@ -3,8 +3,21 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from megatron_ext.options import NonNegativeFloat, NonNegativeInt, Options, PositiveFloat, PositiveInt, Range, option
+from megatron_ext import limits
+from megatron_ext.options import (
+    BatchSize,
+    NonNegativeFloat,
+    NonNegativeInt,
+    Options,
+    PositiveFloat,
+    PositiveInt,
+    Range,
+    RankCount,
+    option,
+)
 
+Count = Annotated[int, Range(1, limits.LAYERS)]
+Width = Annotated[int, Range(1, limits.WIDTH)]
 Dropout = Annotated[float, Range(0, below=1)]
 
 
@@ -12,11 +25,11 @@ Dropout = Annotated[float, Range(0, below=1)]
 class LayoutOptions(Options):
     """The parts of a `Layout`."""
 
-    micro_batch_size: PositiveInt = option(1, "the samples in one forward pass of one replica")
-    tensor_model_parallel_size: PositiveInt = option(1, "the ranks that share each layer's weights")
-    pipeline_model_parallel_size: PositiveInt = option(1, "the stages over which the layers are spread")
-    context_parallel_size: PositiveInt = option(1, "the ranks that share each sequence; needs Transformer Engine")
-    expert_model_parallel_size: PositiveInt = option(1, "the ranks over which a layer's experts are spread")
+    micro_batch_size: BatchSize = option(1, "the samples in one forward pass of one replica")
+    tensor_model_parallel_size: RankCount = option(1, "the ranks that share each layer's weights")
+    pipeline_model_parallel_size: RankCount = option(1, "the stages over which the layers are spread")
+    context_parallel_size: RankCount = option(1, "the ranks that share each sequence; needs Transformer Engine")
+    expert_model_parallel_size: RankCount = option(1, "the ranks over which a layer's experts are spread")
     num_layers_per_virtual_pipeline_stage: PositiveInt | None = option(
         None, "interleave the pipeline, with chunks of this many layers"
     )
@@ -30,37 +43,41 @@ class ModelOptions(Options):
     The few that `build_gpt` takes in another form are in `TranslatedModelOptions`.
     """
 
-    num_layers: PositiveInt | None = option(None, "the transformer layers; must be given")
-    hidden_size: PositiveInt | None = option(None, "the width of the model; must be given")
-    num_attention_heads: PositiveInt | None = option(None, "the attention heads in a layer; must be given")
-    ffn_hidden_size: PositiveInt | None = option(
+    num_layers: Count | None = option(None, "the transformer layers; must be given")
+    hidden_size: Width | None = option(None, "the width of the model; must be given")
+    num_attention_heads: Count | None = option(None, "the attention heads in a layer; must be given")
+    ffn_hidden_size: Width | None = option(
         None, "the width of the MLP (default: 4 x the hidden size, or about 8/3 x with --swiglu)"
     )
-    kv_channels: NonNegativeInt | None = option(None, "the width of a head (default: the hidden size over the heads)")
-    num_query_groups: PositiveInt | None = option(None, "the key and value heads, for grouped-query attention")
-    make_vocab_size_divisible_by: PositiveInt = option(128, "pad the vocabulary to a multiple of this, on any layout")
+    kv_channels: Width | None = option(None, "the width of a head (default: the hidden size over the heads)")
+    num_query_groups: Count | None = option(None, "the key and value heads, for grouped-query attention")
+    make_vocab_size_divisible_by: Width = option(128, "pad the vocabulary to a multiple of this, on any layout")
     position_embedding_type: Literal["learned_absolute", "rope", "none"] = option(
         "learned_absolute", "how positions are encoded", shorthands={"--use-rotary-position-embeddings": "rope"}
     )
-    rotary_base: int = option(10000, "the base of rope's frequencies")
+    rotary_base: PositiveInt = option(10000, "the base of rope's frequencies")
     rotary_percent: NonNegativeFloat = option(1.0, "the fraction of each head's channels that rope turns")
     normalization: Literal["LayerNorm", "RMSNorm"] | None = option(None, "the kind of norm (default: LayerNorm)")
-    layernorm_epsilon: float | None = option(None, "the norms' epsilon (default: 1e-5)", flag="--norm-epsilon")
+    layernorm_epsilon: NonNegativeFloat | None = option(
+        None, "the norms' epsilon (default: 1e-5)", flag="--norm-epsilon"
+    )
     swiglu: bool = option(False, "a gated MLP with SiLU, in place of GELU")
     untie_embeddings_and_output_weights: bool = option(False, "give the output layer weights of its own")
     add_qkv_bias: bool = option(False, "keep the bias of queries, keys and values despite --disable-bias-linear")
     qk_layernorm: bool = option(False, "apply a norm to queries and keys")
     hidden_dropout: Dropout | None = option(None, "the dropout after embeddings, attention and MLP (default: 0.1)")
     attention_dropout: Dropout | None = option(None, "the dropout of attention weights (default: 0.1)")
-    init_method_std: float | None = option(None, "the standard deviation of the initial weights (default: 0.02)")
+    init_method_std: NonNegativeFloat | None = option(
+        None, "the standard deviation of the initial weights (default: 0.02)"
+    )
 
-    num_moe_experts: PositiveInt | None = option(
+    num_moe_experts: Count | None = option(
         None, "replace each MLP by this many experts, which have no biases", flag="--num-experts"
     )
-    moe_ffn_hidden_size: PositiveInt | None = option(
+    moe_ffn_hidden_size: Width | None = option(
         None, "the width of an expert (default: that of the MLP)", needs="num_moe_experts"
     )
-    moe_router_topk: PositiveInt | None = option(
+    moe_router_topk: Count | None = option(
         None, "the experts that each token visits (default: 2)", needs="num_moe_experts"
     )
     moe_router_pre_softmax: bool = option(
@@ -109,10 +126,12 @@ class ModelOptions(Options):
 class TranslatedModelOptions(Options):
     """Megatron's flags that are no keyword of `build_gpt` as they stand. `recipe.settings` translates them."""
 
-    vocab_size: PositiveInt | None = option(
+    vocab_size: Width | None = option(
         None, "the vocabulary before padding (default: that of the tokenizer in the corpora's sidecars)"
     )
-    max_position_embeddings: NonNegativeInt | None = option(None, "the positions of the model (default: --seq-length)")
+    max_position_embeddings: Annotated[int, Range(0, limits.SEQ_LENGTH)] | None = option(
+        None, "the positions of the model (default: --seq-length)"
+    )
     group_query_attention: bool = option(False, "share key and value heads: one, or --num-query-groups")
     disable_bias_linear: bool = option(False, "leave the biases out of all linear layers")
     use_rope_scaling: bool = option(False, "scale rope's frequencies as Llama 3 does")

@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 from megatron_ext.corpus.reader import common_tokenizer
+from megatron_ext.errors import ConfigError
+from megatron_ext.files import local_path
 from megatron_ext.options import Options
 from megatron_ext.plan import Plan
 from megatron_ext.recipe.options import PretrainOptions, required
@@ -29,6 +31,13 @@ def check_flags(options: PretrainOptions) -> None:
     required(options.optimizer.lr, "--lr")
     options.check_combinations()
     step_policy(options)
+    run = options.trainer
+    for flag, path in {"--save": run.directory, "--load": run.load, "--tensorboard-dir": run.tensorboard_dir}.items():
+        if path is not None:
+            local_path(path, flag)
+    model = options.model
+    if model.moe_router_load_balancing_type == "sinkhorn" and model.moe_aux_loss_coeff:
+        raise ConfigError("sinkhorn routing has no balancing loss, so leave out --moe-aux-loss-coeff.")
 
 
 def keywords(group: Options) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from megatron_ext.corpus.reader import normal_prefix
 from megatron_ext.data.lists import Listing
-from megatron_ext.files import write_atomically
+from megatron_ext.files import local_path, write_atomically
 from megatron_ext.options import config_file
 from megatron_ext.options.parser import CONFIG
 from megatron_ext.plan import Plan
@@ -69,7 +69,7 @@ def _resolved_data(data: DataOptions) -> DataOptions:
 def _absolute(path: str | None) -> str | None:
     if not path:
         return path
-    return str(Path(path).absolute())
+    return str(local_path(path, "a folder"))
 
 
 def _absolute_list_file(path: str | None) -> str | None:

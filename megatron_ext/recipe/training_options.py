@@ -3,7 +3,17 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from megatron_ext.options import NonNegativeFloat, NonNegativeInt, Options, PositiveFloat, PositiveInt, Range, option
+from megatron_ext import limits
+from megatron_ext.options import (
+    Limit,
+    NonNegativeFloat,
+    NonNegativeInt,
+    Options,
+    PositiveFloat,
+    PositiveInt,
+    Range,
+    option,
+)
 
 Beta = Annotated[float, Range(0, below=1)]
 
@@ -19,7 +29,9 @@ class OptimizerOptions(Options):
     adam_beta1: Beta | None = option(None, "the decay of Adam's mean gradient (default: 0.9)")
     adam_beta2: Beta | None = option(None, "the decay of Adam's mean squared gradient (default: 0.999)")
     adam_eps: NonNegativeFloat | None = option(None, "what Adam adds to its denominator (default: 1e-8)")
-    clip_grad: NonNegativeFloat = option(1.0, "clip gradients to this norm; 0 turns clipping off")
+    clip_grad: Annotated[float, Range(0, unbounded=True)] = option(
+        1.0, "clip gradients to this norm; 0 turns clipping off"
+    )
     loss_scale: NonNegativeFloat | None = option(None, "a fixed loss scale, in place of a dynamic one", needs="fp16")
     initial_loss_scale: PositiveFloat | None = option(None, "the first dynamic scale (default: 2^32)", needs="fp16")
     min_loss_scale: PositiveFloat | None = option(None, "the smallest dynamic scale (default: 1)", needs="fp16")
@@ -59,10 +71,10 @@ class PolicyOptions(Options):
     """Each field is passed to `StepPolicy` under its own name."""
 
     clip_from_step: PositiveInt = option(1, "ours: the first step that is clipped")
-    skip_above: PositiveFloat | None = option(
+    skip_above: Limit | None = option(
         None, "ours: skip a step whose gradient norm exceeds this multiple of --clip-grad"
     )
-    spike_factor: Annotated[float, Range(above=1)] | None = option(
+    spike_factor: Annotated[float, Range(above=1, unbounded=True)] | None = option(
         None, "ours: skip a step whose gradient norm exceeds this multiple of the recent median"
     )
     spike_window: PositiveInt = option(50, "ours: the accepted steps over which that median is taken")
@@ -94,10 +106,12 @@ class TrainerOptions(Options):
     allow_plan_change: bool = option(False, "ours: resume although the consumed part of the plan differs")
     decrease_batch_size_if_needed: bool = option(False, "round each batch size down to one that the layout can run")
     exit_interval: PositiveInt | None = option(None, "save and stop, with status 0, at each multiple of this step")
-    exit_duration_in_mins: PositiveFloat | None = option(None, "save and stop, with status 75, after this many minutes")
+    exit_duration_in_mins: Limit | None = option(None, "save and stop, with status 75, after this many minutes")
     eval_interval: PositiveInt | None = option(None, "the steps between validations; there is one at the end too")
     eval_iters: NonNegativeInt = option(10, "the global batches in an evaluation; 0 turns evaluation off")
     full_validation: bool = option(False, "evaluate on every token of each set, in place of --eval-iters")
     log_interval: NonNegativeInt = option(10, "the steps between progress lines; 0 prints nothing")
     tensorboard_dir: str | None = option(None, "also write the metrics for TensorBoard, here", metavar="DIR")
-    num_workers: NonNegativeInt = option(1, "the processes that read ahead for each reading rank")
+    num_workers: Annotated[int, Range(0, limits.PROCESSES)] = option(
+        1, "the processes that read ahead for each reading rank"
+    )

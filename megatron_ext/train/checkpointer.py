@@ -86,9 +86,7 @@ class Checkpointer:
             for checkpoint in own.damaged:
                 self.folder.set_aside(checkpoint, "damaged")
         elif moved := self.folder.clear_for_new_run():
-            self.console.warning(
-                f"{self.folder.path} has an earlier job's log, and no checkpoint. The log is now {moved}."
-            )
+            self.console.warning(f"{self.folder.path} has a log, and no checkpoint. That log is now {moved}.")
 
     def save(self, next_lr: float) -> None:
         """Save the present step, unless that has been done."""

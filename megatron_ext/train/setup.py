@@ -125,7 +125,7 @@ class Setup:
             consumed = manifest.consumed_samples
             if manifest.step > plan.steps:
                 raise ResumeError(
-                    f"the run is at step {manifest.step}, past the plan's last step, {plan.steps}. Make the plan longer."
+                    f"the run is at step {manifest.step}, past the plan's last step, {plan.steps}. Make it longer."
                 )
         self._world.layout.check_batch(plan.batch, self._world.data_size, consumed)
         return plan
@@ -141,9 +141,8 @@ class Setup:
         if isinstance(start, WeightsOnly):
             restore_weights(self._world, state, checkpoint)
             self._console.info(f"A new run begins with the weights of {checkpoint.path}")
-            for doubt in self._world.from_rank_0(
-                lambda: list(finetune.doubts(checkpoint.manifest, architecture, plan))
-            ):
+            doubts = self._world.from_rank_0(lambda: list(finetune.doubts(checkpoint.manifest, architecture, plan)))
+            for doubt in doubts:
                 self._console.warning(doubt)
         else:
             restore(self._world, state, checkpoint)

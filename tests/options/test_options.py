@@ -6,7 +6,16 @@ from typing import Literal
 import pytest
 
 from megatron_ext import ConfigError, cli
-from megatron_ext.options import Options, Parser, PositiveFloat, PositiveInt, config_file, group, option, to_words
+from megatron_ext.options import (
+    Limit,
+    Options,
+    Parser,
+    PositiveInt,
+    config_file,
+    group,
+    option,
+    to_words,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +28,7 @@ class Inner(Options):
 @dataclass(frozen=True, kw_only=True)
 class Example(Options):
     config: str | None = option(None, "x")
-    lr: PositiveFloat = option(1.0, "x", aliases=("--rate",))
+    lr: Limit = option(1.0, "x", aliases=("--rate",))
     num_layers: PositiveInt = option(2, "x")
     bf16: bool = option(False, "x")
     positions: Literal["learned", "rope"] = option("learned", "x", shorthands={"--use-rope": "rope"})

@@ -18,6 +18,18 @@ from tests.helpers import RAMP, TINY, command, pretrain
         ("--data-cache-path x", "writes no cache"),
         ("--use-flash-attn", "unrecognized arguments: --use-flash-attn"),
         ("--seq-length 99999", "too few for one sample"),
+        ("--norm-epsilon -1", "--norm-epsilon must be a number of at least 0"),
+        ("--rotary-base 0", "--rotary-base must be a whole number of at least 1"),
+        ("--init-method-std nan", "--init-method-std must be a number"),
+        ("--lr inf", "--lr must be a number"),
+        ("--kv-channels 0", "--kv-channels must be a whole number from 1"),
+        ("--global-batch-size 1000000000000", "from 1 to 16,777,216"),
+        ("--rampup-batch-size 1000000000000 4 24", "at most 16,777,216"),
+        ("--tensor-model-parallel-size 1000000000000", "from 1 to 1,048,576"),
+        ("--num-experts 4 --moe-router-load-balancing-type sinkhorn --moe-aux-loss-coeff 0.1", "no balancing loss"),
+        (["--save", ""], "--save must be a path"),
+        ("--save s3://bucket/x", "is a URL"),
+        ("--tensorboard-dir gs://bucket/x", "is a URL"),
     ],
 )
 def test_the_launcher_refuses_before_it_starts_a_rank(corpus, tmp_path, flags, cause):
@@ -42,3 +54,15 @@ def test_the_ranks_refuse_the_rest(corpus, tmp_path, flags, cause):
     with pytest.raises(mx.ConfigError, match=cause):
         pretrain(2, corpus, tmp_path / "run", flags)
     assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize("words", ["launch --slurm --dry-run --gpus-per-node=-1 pretrain", "plan --gpus-per-node=-1"])
+def test_a_negative_count_of_gpus(corpus, words):
+    status, output = command(words, "--data-path", corpus, TINY, RAMP)
+    assert (status, "-1" in output, "must be" in output) == (2, True, True), output
+
+
+def test_absurd_sizes_from_python():
+    for make in (mx.Layout, lambda size: mx.Layout(tensor=size), mx.BatchSchedule.constant):
+        with pytest.raises(mx.ConfigError, match="must be at most"):
+            make(10**12)
