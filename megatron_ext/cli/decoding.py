@@ -39,7 +39,7 @@ def decode(corpus: Corpus, tokens: NDArray[np.number], options: DecodingOptions)
         tokenizer = _load(recorded["name"], recorded.get("merge_file"))
     else:
         raise ConfigError(f"{corpus.prefix} has no sidecar that names its tokenizer. Give --tokenizer.")
-    if recorded and "digest" in recorded and recorded["digest"] != tokenizer.vocabulary_digest:
+    if recorded and "digest" in recorded and not tokenizer.can_decode(recorded["digest"]):
         raise ConfigError(f"{tokenizer.spec.name} is not the tokenizer with which {corpus.prefix} was made.")
     ids = [int(token) for token in tokens.tolist()]
     if not all(0 <= token < tokenizer.vocab_size for token in ids):

@@ -34,6 +34,7 @@ class PreprocessOptions(Options):
     merge_file: str | None = option(None, "GPT-2's merges; --tokenizer is then its vocabulary file", metavar="PATH")
     engine: Engine = option("auto", "the library that runs a tokenizer.json; auto takes the faster")
     no_special_tokens: bool = option(False, "leave out what the tokenizer adds by itself, such as BOS")
+    split_special_tokens: bool = option(False, "keep a special token that a text spells as ordinary text")
     append_eod: bool = option(False, "end each document with the end token")
     eod_token: NonNegativeInt | None = option(None, "the end token, in place of the tokenizer's own", metavar="ID")
     json_keys: tuple[str, ...] = option(
@@ -78,6 +79,7 @@ def run(options: PreprocessOptions) -> None:
         merge_file=options.merge_file,
         engine=options.engine,
         special_tokens=not options.no_special_tokens,
+        split_special_tokens=options.split_special_tokens,
         append_eod=options.append_eod,
         eod_token=options.eod_token,
         json_keys=options.json_keys,

@@ -5,6 +5,7 @@ import math
 import operator
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self, get_args
@@ -214,18 +215,28 @@ def _reopen(prefix: str, mode: ReadMode, documents: range, fingerprint: str) -> 
 
 
 def common_tokenizer(corpora: Iterable[Corpus]) -> TokenizerRecord | None:
-    """The tokenizer that the sidecars record, if any does. Corpora from different ones are refused."""
+    """The tokenizer that the sidecars record, if any does. Corpora from different ones are refused.
+
+    A folder whose settings add tokens goes with its main file alone, as every id of that file means the same in both.
+    """
     recorded = [(corpus.prefix, corpus.tokenizer) for corpus in corpora if corpus.tokenizer]
     if not recorded:
         return None
-    first_prefix, first = recorded[0]
+    first_prefix, first = max(recorded, key=lambda each: "extends" in each[1])
     for prefix, tokenizer in recorded:
-        if tokenizer["digest"] != first["digest"]:
+        if tokenizer["digest"] not in (first["digest"], first.get("extends")):
             raise CorpusError(
                 f"{first_prefix} ({first['name']}, {first['vocab_size']} tokens) and "
                 f"{prefix} ({tokenizer['name']}, {tokenizer['vocab_size']} tokens) come from different tokenizers. "
                 "Preprocess both with the same one."
             )
+    others = [prefix for prefix, each in recorded if each.get("settings_digest") != first.get("settings_digest")]
+    if others:
+        warnings.warn(
+            f"{first_prefix} and {others[0]} have one vocabulary, but were tokenized under different settings, so "
+            "their start, end or added tokens may differ. To be sure, preprocess both with one folder and release.",
+            stacklevel=1,  # from one place, so that it shows once
+        )
     return first
 
 

@@ -24,12 +24,16 @@ class TokenizerRecord(TypedDict):
         merge_file: The path of GPT-2's merges, if `name` is a vocabulary file.
         vocab_size: One more than the largest id.
         digest: A checksum of the vocabulary. It is equal for tokenizers whose ids mean the same.
+        extends: If a folder's settings add tokens to its main file: the digest of that file's vocabulary.
+        settings_digest: If a folder's settings change how text is encoded: a checksum of the resulting rules.
     """
 
     name: str
     merge_file: NotRequired[str | None]
     vocab_size: int
     digest: str
+    extends: NotRequired[str]
+    settings_digest: NotRequired[str]
 
 
 class Sidecar(msgspec.Struct, frozen=True, kw_only=True):

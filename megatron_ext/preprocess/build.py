@@ -39,6 +39,7 @@ def build_corpus(
     merge_file: StrPath | None = None,
     eod_token: int | None = None,
     special_tokens: bool = True,
+    split_special_tokens: bool = False,
     engine: str = "auto",
     input_format: str = "auto",
     text_unit: str = "file",
@@ -60,6 +61,7 @@ def build_corpus(
         merge_file: GPT-2's merges. `tokenizer` is then its vocabulary file.
         eod_token: The id of the end token, in place of the one that the tokenizer names.
         special_tokens: Keep the tokens that the tokenizer adds by itself, such as BOS.
+        split_special_tokens: Where a text spells a special token, such as <|endoftext|>, encode that as ordinary text.
         engine: The library that runs a tokenizer.json: "fastokens", "tokenizers", or "auto" for the faster.
         input_format: The format of all inputs, such as "jsonl" or "text". With "auto", each file's is detected.
         text_unit: What one document is in plain text: a "file", a "paragraph" or a "line".
@@ -91,6 +93,7 @@ def build_corpus(
         name=os.fspath(tokenizer),
         merge_file=os.fspath(merge_file) if merge_file else None,
         special_tokens=bool(special_tokens),
+        split_special_tokens=bool(split_special_tokens),
         engine=engine,
     )
 
@@ -104,6 +107,8 @@ def build_corpus(
     tasks = chunks.plan_tasks(files, input_format, preprocessor.chunk_bytes)
     _check_options_apply(reading, tasks)
     log(_describe(files, encoder))
+    for doubt in encoder.doubts():
+        _log.warning(doubt)
 
     preprocessor.folder.parent.mkdir(parents=True, exist_ok=True)
     busy = CorpusError(f"another job is writing {prefix}. Wait for it, or use another prefix.")
@@ -159,6 +164,8 @@ def _check_options_apply(options: ReadOptions, tasks: list[chunks.Task]) -> None
 
 
 def _describe(files: list[str], encoder: DocumentEncoder) -> str:
-    ending = f"end token {encoder.eod_token}" if encoder.append_eod else "no end token is appended"
+    ending = "no end token is appended"
+    if encoder.append_eod and encoder.eod_token is not None:
+        ending = f"end token {encoder.tokenizer.show(encoder.eod_token)}"
     vocabulary = f"{encoder.tokenizer.vocab_size:,} tokens in the vocabulary"
     return f"{len(files):,} input files, first {files[0]}; {vocabulary}; {ending}"

@@ -8,14 +8,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
+import msgspec
+
 from megatron_ext.corpus.reader import Corpus
 from megatron_ext.corpus.writer import CorpusWriter
 from megatron_ext.errors import CorpusError
+from megatron_ext.messages import get_logger
 from megatron_ext.preprocess.parts import Part, read_part
 from megatron_ext.preprocess.read.chunks import SkippedRecord, Task
 from megatron_ext.preprocess.read.lines import LineCounter
 from megatron_ext.preprocess.receipts import CorpusReceipt, InputFile, OutputCounts, TaskReceipt
+from megatron_ext.preprocess.tokenize.documents import DocumentEncoder
 from megatron_ext.preprocess.worker import Preprocessor
+
+_log = get_logger(__name__)
 
 RECEIPT_SUFFIX = ".receipt.json"
 SKIPPED_SUFFIX = ".skipped.jsonl"
@@ -31,6 +37,7 @@ class Summary:
         tokens: The tokens in it, end tokens included.
         empty_documents: The documents that were left out because they had no tokens.
         skipped_lines: The bad records that were left out under `on_error="skip"`.
+        spelled_special_tokens: The special tokens in it that come from the texts, which spell them.
     """
 
     prefix: str
@@ -38,6 +45,7 @@ class Summary:
     tokens: int
     empty_documents: int
     skipped_lines: int
+    spelled_special_tokens: int = 0
 
 
 def up_to_date(preprocessor: Preprocessor, tasks: list[Task]) -> list[Summary] | None:
@@ -65,7 +73,7 @@ def join_parts(preprocessor: Preprocessor, tasks: list[Task]) -> list[Summary]:
     with ExitStack() as stack:
         writers = [stack.enter_context(_writer(preprocessor, prefix)) for prefix in _output_prefixes(preprocessor)]
         with new_listing.open("w", encoding="utf-8") as file:
-            outputs = _copy(_parts(preprocessor, receipts), writers, _SkippedListing(file))
+            outputs = _copy(_parts(preprocessor, receipts), writers, _SkippedListing(file), preprocessor.encoder)
         _check_not_empty(preprocessor, outputs, new_listing)
         receipt_path.unlink(missing_ok=True)  # before the new pairs appear, as the block ends
 
@@ -136,19 +144,27 @@ class _SkippedListing:
         self.count += 1
 
 
-def _copy(parts: Iterator[Part], writers: list[CorpusWriter], skipped: _SkippedListing) -> list[OutputCounts]:
+def _copy(
+    parts: Iterator[Part], writers: list[CorpusWriter], skipped: _SkippedListing, encoder: DocumentEncoder
+) -> list[OutputCounts]:
     dtype = writers[0].dtype.name
     empty = [0] * len(writers)
+    spelled = [0] * len(writers)
     for part in parts:
         for key, documents in enumerate(part.documents(dtype)):
             writers[key].extend_tokens(documents.tokens)
             writers[key].extend_index(documents.sequence_lengths, documents.sequence_counts)
             empty[key] += part.record.empty[key]
+            spelled[key] += part.record.spelled[key] if part.record.spelled else encoder.count_spelled(documents)
         for record in part.record.skipped:
             skipped.add(record)
     return [
         OutputCounts(
-            documents=writer.documents, tokens=writer.tokens, empty_documents=empty[key], skipped_lines=skipped.count
+            documents=writer.documents,
+            tokens=writer.tokens,
+            empty_documents=empty[key],
+            skipped_lines=skipped.count,
+            spelled_special_tokens=spelled[key],
         )
         for key, writer in enumerate(writers)
     ]
@@ -179,7 +195,12 @@ def _fingerprints(preprocessor: Preprocessor) -> list[str | None]:
 
 
 def _summaries(preprocessor: Preprocessor, outputs: list[OutputCounts]) -> list[Summary]:
-    return [
-        Summary(prefix, counts.documents, counts.tokens, counts.empty_documents, counts.skipped_lines)
+    """Also warns of the special tokens that the texts spell."""
+    summaries = [
+        Summary(prefix, **msgspec.structs.asdict(counts))
         for prefix, counts in zip(_output_prefixes(preprocessor), outputs, strict=True)
     ]
+    for each in summaries:
+        if each.spelled_special_tokens:
+            _log.warning(preprocessor.encoder.spelled_warning(each.prefix, each.spelled_special_tokens))
+    return summaries

@@ -33,6 +33,8 @@ class PartRecord(msgspec.Struct, frozen=True, kw_only=True):
     skipped: list[SkippedRecord]
     empty: list[int]
     """For each key, the documents that were left out because they had no tokens."""
+    spelled: list[int] | None = None
+    """For each key, the special tokens that its texts spell. Release 0.1.0 did not count them."""
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,17 @@ class Part:
 
 
 def write_part(
-    path: Path, keys: list[TokenizedDocuments], *, digest: str, skipped: list[SkippedRecord], empty: list[int]
+    path: Path,
+    keys: list[TokenizedDocuments],
+    *,
+    digest: str,
+    skipped: list[SkippedRecord],
+    empty: list[int],
+    spelled: list[int],
 ) -> None:
     """Store the documents of each key. `PartRecord` explains the keywords."""
     shapes = [(len(each.tokens), len(each.sequence_lengths), len(each.sequence_counts)) for each in keys]
-    record = PartRecord(shapes=shapes, digest=digest, skipped=skipped, empty=empty)
+    record = PartRecord(shapes=shapes, digest=digest, skipped=skipped, empty=empty, spelled=spelled)
     text = json.dumps(msgspec.to_builtins(record)).encode()  # msgspec refuses a path that is not valid Unicode
     buffers: list[memoryview | bytes] = [array.data for each in keys for array in each]
     buffers += [text, len(text).to_bytes(_LENGTH_BYTES, "little")]

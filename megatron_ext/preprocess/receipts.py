@@ -88,6 +88,7 @@ class OutputCounts(msgspec.Struct, frozen=True, kw_only=True):
     tokens: int
     empty_documents: int
     skipped_lines: int
+    spelled_special_tokens: int = 0
 
 
 class CorpusReceipt(_Receipt, frozen=True, kw_only=True):

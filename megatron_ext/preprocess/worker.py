@@ -140,7 +140,8 @@ class Preprocessor:
         for key in range(len(self.reading.json_keys)):
             keys.append(self.encoder.encode([document[key] for document in documents]))
         empty = [len(documents) - len(each.sequence_counts) for each in keys]
-        write_part(path, keys, digest=digest, skipped=skipped, empty=empty)
+        spelled = [self.encoder.count_spelled(each) for each in keys]
+        write_part(path, keys, digest=digest, skipped=skipped, empty=empty, spelled=spelled)
         return len(skipped)
 
 

@@ -31,6 +31,24 @@ class TokenizerSpec:
     engine: str = "auto"
     file: Path | None = None
     """What `name` was found to be, so that workers need not ask the hub again."""
+    split_special_tokens: bool = False
+
+    @property
+    def names_folder(self) -> bool:
+        """Whether the settings beside `file` apply. A file that is named itself stands alone."""
+        return self.file != Path(os.path.expanduser(self.name))
+
+
+class Frame(NamedTuple):
+    """The ids that a tokenizer puts around each text by itself."""
+
+    start: tuple[int, ...] = ()
+    end: tuple[int, ...] = ()
+
+    @property
+    def ids(self) -> tuple[int, ...]:
+        """Those of both sides."""
+        return self.start + self.end
 
 
 class Encoded(NamedTuple):
@@ -64,6 +82,12 @@ class Tokenizer(ABC):
         eod_token: The end token that its files name, if they name one.
         vocabulary_digest: Equal for tokenizers whose ids mean the same, whatever files they came from.
         files_digest: Equal for tokenizers that give the same ids for every text. Stored work depends on it.
+        extends: The `vocabulary_digest` of the main file alone, if the settings beside it add tokens.
+        settings_digest: Of the rules for encoding, if they are not just what the main file states.
+        frame: What it puts around each text. Nothing, if special tokens are off.
+        special_ids: The special tokens that a text can spell.
+        splits_special_tokens: Whether such a spelling is encoded as ordinary text.
+        doubts: A warning for each way in which its files disagree or look wrong.
     """
 
     spec: TokenizerSpec
@@ -72,6 +96,12 @@ class Tokenizer(ABC):
     eod_token: int | None
     vocabulary_digest: str
     files_digest: str
+    extends: str | None = None
+    settings_digest: str | None = None
+    frame: Frame = Frame()
+    special_ids: frozenset[int] = frozenset()
+    splits_special_tokens: bool = True
+    doubts: Sequence[str] = ()
 
     @abstractmethod
     def encode(self, texts: list[str]) -> Encoded:
@@ -80,6 +110,19 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: list[int]) -> str:
         """The text of some tokens, special ones included."""
+
+    @abstractmethod
+    def token_text(self, token: int) -> str | None:
+        """A token as the vocabulary spells it. None if no token has this id."""
+
+    def show(self, token: int) -> str:
+        """An id with its text, for messages."""
+        text = self.token_text(token)
+        return f"{token} ({'no token' if text is None else repr(text)})"
+
+    def can_decode(self, digest: str) -> bool:
+        """Whether a corpus whose sidecar has this digest was made from this tokenizer's files."""
+        return digest == self.vocabulary_digest
 
     def prepare(self) -> None:  # noqa: B027
         """Do the loading that forked workers can share."""
@@ -90,12 +133,21 @@ class Tokenizer(ABC):
     def describe(self) -> TokenizerRecord:
         """What a corpus's sidecar stores."""
         name = self.spec.name
-        if name != "bytes" and os.path.exists(name):
-            name = os.path.abspath(name)
-        merge_file = os.path.abspath(self.spec.merge_file) if self.spec.merge_file else None
-        return TokenizerRecord(
+        if name != "bytes" and os.path.exists(os.path.expanduser(name)):
+            name = _absolute(name)
+        merge_file = _absolute(self.spec.merge_file) if self.spec.merge_file else None
+        record = TokenizerRecord(
             name=name, merge_file=merge_file, vocab_size=self.vocab_size, digest=self.vocabulary_digest
         )
+        if self.extends:
+            record["extends"] = self.extends
+        if self.settings_digest:
+            record["settings_digest"] = self.settings_digest
+        return record
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def lengths_of(rows: Sequence[Sized]) -> NDArray[np.int64]:

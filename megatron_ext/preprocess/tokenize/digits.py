@@ -41,8 +41,8 @@ def applies_to(outline: Outline) -> bool:
 class DigitEngine(FastEngine):
     """fastokens on a tokenizer for which `applies_to` holds."""
 
-    def __init__(self, tokenizer_json: bytes, special_tokens: bool) -> None:
-        super().__init__(_without_digit_step(tokenizer_json), special_tokens)
+    def __init__(self, tokenizer_json: bytes, special_tokens: bool, split_special_tokens: bool) -> None:
+        super().__init__(_without_digit_step(tokenizer_json), special_tokens, split_special_tokens)
         self._only_digits = ReferenceEngine(_ONLY_DIGITS, special_tokens=False)
         self._is_numeral = functools.cache(self._reference_splits_off)
         self._possible_numerals = _possible_numerals()

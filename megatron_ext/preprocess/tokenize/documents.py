@@ -72,6 +72,47 @@ class DocumentEncoder:
             lengths[last_sequences] += 1
         return TokenizedDocuments(tokens, lengths.astype("<i4"), counts.astype("<i4"))
 
+    def doubts(self) -> list[str]:
+        """The text of a warning for each thing that looks wrong, in the tokenizer's files or in how it is used."""
+        tokenizer = self.tokenizer
+        doubts = list(tokenizer.doubts)
+        end = self.eod_token
+        if self.append_eod and end is not None and tokenizer.frame.end[-1:] == (end,):
+            doubts.append(
+                f"it ends each text with {tokenizer.show(end)} by itself, so with --append-eod each document ends with "
+                "that token twice, as in Megatron. To have it once, leave out --append-eod or add --no-special-tokens."
+            )
+        if end is not None and tokenizer.special_ids and end not in tokenizer.special_ids:
+            doubts.append(f"the end token {tokenizer.show(end)} is no special token, so ordinary text may hold it.")
+        return [f"the tokenizer {self.spec.name}: {doubt}" for doubt in doubts]
+
+    def count_spelled(self, documents: TokenizedDocuments) -> int:
+        """How many special tokens in a result of `encode` come from the texts themselves."""
+        special = self.tokenizer.special_ids
+        if not special:
+            return 0
+        tokens = documents.tokens
+        candidates = tokens[(tokens >= min(special)) & (tokens <= max(special))]
+        count = int(np.isin(candidates, list(special)).sum())
+        count -= len(documents.sequence_lengths) * sum(token in special for token in self.tokenizer.frame.ids)
+        if self.append_eod and self.eod_token in special:
+            count -= len(documents.sequence_counts)
+        return count
+
+    def spelled_warning(self, prefix: str, count: int) -> str:
+        """What to say of a corpus for which `count_spelled` adds up to `count`."""
+        tokenizer = self.tokenizer
+        example = self.eod_token
+        if example is None or example not in tokenizer.special_ids:
+            example = min(tokenizer.special_ids, default=0)
+        advice = "--split-special-tokens keeps them as text."
+        if tokenizer.splits_special_tokens:
+            advice = "This vocabulary has them as ordinary pieces too, so only cleaning the texts keeps them out."
+        return (
+            f"the texts of {prefix} spell {count:,} special tokens, such as {tokenizer.show(example)}, "
+            f"and the corpus has them as those tokens. {advice}"
+        )
+
     def _encode_texts(self, texts: list[str]) -> Encoded:
         tokens = [np.empty(0, self.dtype)]
         lengths = [np.empty(0, np.int64)]

@@ -21,7 +21,7 @@ class ReferenceEngine:
         is_compiled: It is version 1.0, which is far faster than 0.23.
     """
 
-    def __init__(self, tokenizer_json: bytes, special_tokens: bool) -> None:
+    def __init__(self, tokenizer_json: bytes, special_tokens: bool, split_special_tokens: bool = False) -> None:
         import tokenizers
 
         tokenizer: Any  # its methods depend on the version
@@ -34,7 +34,9 @@ class ReferenceEngine:
         else:
             tokenizer.no_truncation()
             tokenizer.no_padding()
+            tokenizer.encode_special_tokens = split_special_tokens
         self._tokenizer = tokenizer
+        self._split_special_tokens = split_special_tokens
         self._special_tokens = special_tokens
 
     def encode(self, texts: list[str]) -> Encoded:
@@ -42,7 +44,9 @@ class ReferenceEngine:
         if not self.is_compiled:
             encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=self._special_tokens)
             return Encoded.from_rows([each.ids for each in encodings])
-        encodings = self._tokenizer.encode_batch(texts, add_special_tokens=self._special_tokens)
+        encodings = self._tokenizer.encode_batch(
+            texts, add_special_tokens=self._special_tokens, encode_special_tokens=self._split_special_tokens
+        )
         rows = [np.from_dlpack(each.ids_dlpack) for each in encodings]
         return Encoded(np.concatenate(rows), lengths_of(rows))
 
@@ -54,16 +58,17 @@ class ReferenceEngine:
 class FastEngine:
     """The `fastokens` library. It raises ValueError for a tokenizer or a text that it cannot handle."""
 
-    def __init__(self, tokenizer_json: bytes, special_tokens: bool) -> None:
+    def __init__(self, tokenizer_json: bytes, special_tokens: bool, split_special_tokens: bool) -> None:
         import fastokens
 
         self._tokenizer = fastokens.Tokenizer.from_json_str(tokenizer_json.decode())
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        self._split_special_tokens = split_special_tokens
         self._special_tokens = special_tokens
 
     def encode(self, texts: list[str]) -> Encoded:
         """The tokens of the texts."""
-        ids, offsets = self._tokenizer.encode_batch_flat(texts, self._special_tokens)
+        ids, offsets = self._tokenizer.encode_batch_flat(texts, self._special_tokens, self._split_special_tokens)
         lengths = np.diff(np.frombuffer(offsets, np.uint64)).astype(np.int64)
         return Encoded(np.frombuffer(ids, np.uint32), lengths)

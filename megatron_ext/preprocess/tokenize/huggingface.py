@@ -9,10 +9,11 @@ import numpy as np
 import xxhash
 
 from megatron_ext.errors import ConfigError, CorpusError
-from megatron_ext.preprocess.tokenize import digits, files
+from megatron_ext.preprocess.tokenize import digits, doubts, files, folder
 from megatron_ext.preprocess.tokenize.base import ONE_THREAD, Encoded, Tokenizer, TokenizerSpec, vocabulary_digest
 from megatron_ext.preprocess.tokenize.engines import FastEngine, ReferenceEngine, reference_version
 from megatron_ext.preprocess.tokenize.outline import Outline
+from megatron_ext.preprocess.tokenize.settings import FolderSettings, read_settings
 
 _CHECKED_CHARACTERS = 2048
 
@@ -23,32 +24,89 @@ class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, spec: TokenizerSpec, path: Path) -> None:
         self.spec = spec
         self._path = path
-        if spec.merge_file or path.name == "vocab.json":
-            self._json = files.gpt2_json(path, Path(spec.merge_file or path.with_name("merges.txt")))
+        self.doubts: list[str] = []
+        # The settings beside a file of another name may be those of another tokenizer.
+        settings = read_settings(path.parent) if path.name in files.MAIN_FILES else FolderSettings()
+        self._is_converted = bool(spec.merge_file) or path.name == "vocab.json" or path.suffix == ".model"
+        pieces = None
+        if path.suffix == ".model":
+            from megatron_ext.preprocess.tokenize.from_sentencepiece import convert
+
+            self._json, pieces, settings, self.doubts = convert(path, settings)
+        elif self._is_converted:
+            self._json = self._from_gpt2_files(settings)
         else:
             self._json = files.read_bytes(path)
-        try:
-            outline = msgspec.json.decode(self._json, type=Outline)
-            vocab = outline.vocabulary()
-            self.vocab_size = max(vocab.values()) + 1
-        except ValueError as error:
+        self._outline = _outline_of(self._json, path)
+        self._written = folder.as_written(self._outline)
+        self._written_vocabulary = pieces or self._written.vocabulary
+        self._apply(folder.for_outline(settings, self._outline))
+
+    def _from_gpt2_files(self, settings: FolderSettings) -> bytes:
+        """A vocabulary and merges do not say how text is split, so they stand for GPT-2's way."""
+        if self.spec.names_folder and settings.family not in ("", "GPT2", "Roberta"):
             raise ConfigError(
-                f"{path} is not a tokenizer.json ({error}). A GPT-2 vocabulary needs its merge file."
-            ) from None
-        if outline.model.dropout:
-            raise ConfigError(f"{path} has BPE dropout, so no two runs would agree. Set its model.dropout to null.")
+                f"the tokenizer {self.spec.name!r} has no tokenizer.json, and its settings are not GPT-2's "
+                f"({settings.family}Tokenizer). Load it with transformers, and let save_pretrained write that file."
+            )
+        if self.spec.names_folder and settings.model_type and not settings.family:
+            self.doubts.append(f"text is split in GPT-2's way, which may not be that of {settings.model_type!r}.")
+        merge_file = os.path.expanduser(self.spec.merge_file or self._path.with_name("merges.txt"))
+        return files.gpt2_json(self._path, Path(merge_file))
+
+    def _apply(self, settings: FolderSettings) -> None:
+        """Set all that depends on the folder's settings."""
+        outline = self._outline
+        reading = folder.read(outline, settings, converted=self._is_converted)
+        applied = settings
+        if not self.spec.names_folder:
+            applied = FolderSettings()
+            alone = folder.read(outline, applied, converted=self._is_converted)
+            if not alone.gives_same_ids(reading, outline):
+                self.doubts.append(files.SETTINGS_UNUSED.format(path=self._path))
+            reading = alone
+        self._reading = reading
+        self.vocab_size = max([max(reading.vocabulary.values()), *reading.frame.ids]) + 1
+        self.vocabulary_digest = vocabulary_digest(reading.vocabulary)
+        if self._written_vocabulary.items() < reading.vocabulary.items():
+            self.extends = vocabulary_digest(self._written_vocabulary)
+        self.eod_token = folder.end_token(reading, settings)
+        if self.spec.special_tokens:
+            self.frame = reading.frame
+        self.splits_special_tokens = self.spec.split_special_tokens or applied.split_special_tokens
+        self.special_ids = frozenset(
+            token.id
+            for token in reading.added_tokens
+            if token.special and token.id != outline.model.unk_id and token.content != outline.model.unk_token
+        )
+        self.doubts += doubts.about_added_tokens(outline, applied, reading, self._path.name)
+        self.doubts += doubts.about_end_token(self, outline, settings, reading)
+        self.doubts += doubts.about_steps(self, outline, applied, reading)
+        self.doubts += doubts.about_size(self, applied)
+        self._settle_json(applied)
+
+    def _settle_json(self, settings: FolderSettings) -> None:
+        """Where the settings change no id, the file stays as it is, and so does the digest that receipts hold."""
+        outline = self._outline
+        is_as_written = self._reading.gives_same_ids(self._written, outline)
+        if not is_as_written or self.splits_special_tokens:
+            self._json = folder.rewrite(self._json, outline, self._reading)
+            outline = _outline_of(self._json, self._path)
         self._splits_like_gpt2 = outline.splits_like_gpt2()
         self._splits_digits_first = digits.applies_to(outline)
-        self.eod_token = files.end_token(path, vocab, [token.content for token in outline.added_tokens])
-        self.vocabulary_digest = vocabulary_digest(vocab)
+        digest = xxhash.xxh3_128_hexdigest(self._json)
+        if not is_as_written or self._path.suffix == ".model" or settings.split_special_tokens:
+            self.settings_digest = digest
         # 0.23 and 1.0 have different Unicode tables, so the work of one must not be joined with that of the other.
         major_version, _, _ = reference_version().partition(".")
-        self.files_digest = f"{xxhash.xxh3_128_hexdigest(self._json)}-{major_version}"
+        self.files_digest = f"{digest}-{major_version}"
+        if self.splits_special_tokens:
+            self.files_digest += "-split"
 
     @cached_property
     def _reference(self) -> ReferenceEngine:
         try:
-            return ReferenceEngine(self._json, self.spec.special_tokens)
+            return ReferenceEngine(self._json, self.spec.special_tokens, self.splits_special_tokens)
         except Exception as error:
             raise ConfigError(f"tokenizers {reference_version()} cannot load {self._path}: {error}") from None
 
@@ -59,7 +117,7 @@ class HuggingFaceTokenizer(Tokenizer):
             return None
         engine = digits.DigitEngine if self._splits_digits_first else FastEngine
         try:
-            return engine(self._json, self.spec.special_tokens)
+            return engine(self._json, self.spec.special_tokens, self.splits_special_tokens)
         except (ImportError, ValueError) as error:
             if self.spec.engine == "auto":
                 return None
@@ -74,6 +132,8 @@ class HuggingFaceTokenizer(Tokenizer):
         reference = self._reference  # under any engine, so that a file that it cannot load is refused at once
         if self.spec.engine != "auto":
             return self.spec.engine == "fastokens"
+        if self._path.suffix == ".model":  # its ways with spaces beside added tokens are too rare for the cross-check
+            return False
         return not reference.is_compiled or self._splits_like_gpt2 or self._splits_digits_first
 
     def prepare(self) -> None:
@@ -111,3 +171,26 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def decode(self, ids: list[int]) -> str:
         return self._reference.decode(ids)
+
+    def token_text(self, token: int) -> str | None:
+        vocabulary = self._reading.vocabulary
+        return next((text for text in reversed(vocabulary) if vocabulary[text] == token), None)
+
+    def can_decode(self, digest: str) -> bool:
+        """Also a corpus that was made from the main file alone, as release 0.1.0 read a folder."""
+        return digest == self.vocabulary_digest or digest == vocabulary_digest(self._written_vocabulary)
+
+
+def _outline_of(tokenizer_json: bytes, path: Path) -> Outline:
+    try:
+        outline = msgspec.json.decode(tokenizer_json, type=Outline)
+        outline.frame()
+    except (ValueError, KeyError) as error:
+        raise ConfigError(
+            f"{path} is not a tokenizer.json ({error}). A GPT-2 vocabulary needs its merge file."
+        ) from None
+    if not outline.model.vocab:
+        raise ConfigError(f"{path} has an empty vocabulary.")
+    if outline.model.dropout:
+        raise ConfigError(f"{path} has BPE dropout, so no two runs would agree. Set its model.dropout to null.")
+    return outline

@@ -18,7 +18,8 @@ def load_tokenizer(spec: TokenizerSpec) -> Tokenizer:
         return ByteTokenizer(spec)
     path = spec.file or files.find(spec.name)
     spec = replace(spec, file=path)
-    if path.suffix == ".model" and not spec.merge_file:
+    has_settings = spec.names_folder and any(path.with_name(name).exists() for name in files.SETTINGS)
+    if path.suffix == ".model" and (spec.merge_file or not has_settings):
         _check_no_choices(spec)
         return SentencePieceTokenizer(spec, path)
     return HuggingFaceTokenizer(spec, path)

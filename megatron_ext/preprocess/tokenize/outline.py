@@ -2,6 +2,8 @@
 
 import msgspec
 
+from megatron_ext.preprocess.tokenize.base import Frame
+
 
 class AddedToken(msgspec.Struct, frozen=True):
     """A token that is found in the text before anything is split. The switches change where it matches."""
@@ -15,6 +17,18 @@ class AddedToken(msgspec.Struct, frozen=True):
     special: bool = False
 
 
+class Reference(msgspec.Struct, frozen=True):
+    """An entry of a template: the name of a special token, or "A" for the text."""
+
+    id: str
+
+
+class TemplateToken(msgspec.Struct, frozen=True):
+    """What a special token of a template stands for."""
+
+    ids: list[int]
+
+
 class Step(msgspec.Struct, frozen=True):
     """A normalizer, a pre-tokenizer or a post-processor."""
 
@@ -22,6 +36,33 @@ class Step(msgspec.Struct, frozen=True):
     pretokenizers: list["Step"] = []
     individual_digits: bool | None = None
     add_prefix_space: bool | None = None
+    processors: list["Step"] = []
+    single: list[dict[str, Reference]] = []
+    special_tokens: dict[str, TemplateToken] = {}
+    cls: tuple[str, int] | None = None
+    sep: tuple[str, int] | None = None
+
+    def has(self, kind: str) -> bool:
+        """Whether this pre-tokenizer, or one within it, is of that type."""
+        return self.type == kind or any(step.has(kind) for step in self.pretokenizers)
+
+    def frame(self) -> Frame:
+        """What this post-processor puts around a text."""
+        if self.cls and self.sep:
+            return Frame((self.cls[1],), (self.sep[1],))
+        start: list[int] = []
+        end: list[int] = []
+        for step in self.processors:
+            outer = step.frame()
+            start = [*outer.start, *start]
+            end += outer.end
+        side = start
+        for entry in self.single:
+            if "Sequence" in entry:
+                side = end
+            else:
+                side += self.special_tokens[entry["SpecialToken"].id].ids
+        return Frame(tuple(start), tuple(end))
 
 
 class Model(msgspec.Struct, frozen=True):
@@ -29,6 +70,8 @@ class Model(msgspec.Struct, frozen=True):
 
     vocab: dict[str, int] | list[tuple[str, float]]
     dropout: float | None = None
+    unk_token: str | None = None
+    unk_id: int | None = None
 
 
 class Outline(msgspec.Struct, frozen=True):
@@ -40,12 +83,21 @@ class Outline(msgspec.Struct, frozen=True):
     pre_tokenizer: Step | None = None
     post_processor: Step | None = None
 
-    def vocabulary(self) -> dict[str, int]:
-        """The id of every token, added ones included."""
-        added = {token.content: token.id for token in self.added_tokens}
+    def model_vocabulary(self) -> dict[str, int]:
+        """A new dict with the id of every token of the model, without the added ones."""
         if isinstance(self.model.vocab, dict):
-            return self.model.vocab | added
-        return {piece: number for number, (piece, _) in enumerate(self.model.vocab)} | added
+            return self.model.vocab.copy()
+        return {piece: number for number, (piece, _) in enumerate(self.model.vocab)}
+
+    def frame(self) -> Frame:
+        """What is put around each text."""
+        return self.post_processor.frame() if self.post_processor else Frame()
+
+    def add_prefix_space(self) -> bool | None:
+        """The switch of GPT-2's way of splitting. None with any other way."""
+        if self.pre_tokenizer and self.pre_tokenizer.type == "ByteLevel":
+            return self.pre_tokenizer.add_prefix_space
+        return None
 
     def splits_like_gpt2(self) -> bool:
         """Whether text goes unchanged to GPT-2's regular expression."""

@@ -8,6 +8,7 @@ import xxhash
 from megatron_ext.errors import ConfigError
 from megatron_ext.preprocess.tokenize import files
 from megatron_ext.preprocess.tokenize.base import Encoded, Tokenizer, TokenizerSpec, lengths_of, vocabulary_digest
+from megatron_ext.preprocess.tokenize.settings import read_settings
 
 
 class ByteTokenizer(Tokenizer):
@@ -30,9 +31,12 @@ class ByteTokenizer(Tokenizer):
         pieces = [b"<eod>" if token == self.eod_token else bytes([token]) for token in ids]
         return b"".join(pieces).decode(errors="replace")
 
+    def token_text(self, token: int) -> str | None:
+        return self.decode([token]) if 0 <= token < self.vocab_size else None
+
 
 class SentencePieceTokenizer(Tokenizer):
-    """A .model file."""
+    """A .model file on its own, as Megatron runs it: nothing is added, and no text becomes a special token."""
 
     def __init__(self, spec: TokenizerSpec, path: Path) -> None:
         try:
@@ -52,9 +56,22 @@ class SentencePieceTokenizer(Tokenizer):
         self.eod_token = model.eos_id() if model.eos_id() >= 0 else None
         self.vocabulary_digest = vocabulary_digest({model.id_to_piece(token): token for token in range(len(model))})
         self.files_digest = xxhash.xxh3_128_hexdigest(data)
+        if path.name in files.MAIN_FILES and self._folder_adds_tokens(path.parent):
+            self.doubts = [files.SETTINGS_UNUSED.format(path=path)]
+
+    def _folder_adds_tokens(self, folder: Path) -> bool:
+        try:
+            settings = read_settings(folder)
+        except ConfigError:  # they are not needed
+            return False
+        has_more = any(number >= self.vocab_size for number in settings.numbered)
+        return bool(has_more or settings.add_bos_token or settings.add_eos_token)
 
     def encode(self, texts: list[str]) -> Encoded:
         return Encoded.from_rows(self._model.encode(texts, num_threads=1))
 
     def decode(self, ids: list[int]) -> str:
         return str(self._model.decode(ids))
+
+    def token_text(self, token: int) -> str | None:
+        return str(self._model.id_to_piece(token)) if 0 <= token < self.vocab_size else None
