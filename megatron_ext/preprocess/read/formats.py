@@ -3,13 +3,13 @@
 Folders, detection, `--input-format` and its help all follow from the table.
 """
 
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from megatron_ext.errors import CorpusError
-from megatron_ext.preprocess.read import json_array, lines, records, tables, text
+from megatron_ext.preprocess.read import delimited, json_array, lines, records, tables, text
 from megatron_ext.preprocess.read.base import Block, Document, FileRange, ReadOptions
 from megatron_ext.preprocess.read.streams import COMPRESSED_ENDINGS, open_stream, without_compression
 
@@ -52,25 +52,37 @@ FORMATS = {
     ),
     "parquet": InputFormat(
         endings=(".parquet",),
-        matches=lambda path, head: head.startswith(b"PAR1") or path.endswith(".parquet"),
+        matches=lambda path, head: head.startswith(b"PAR1") or path.lower().endswith(".parquet"),
         read=tables.read_parquet,
         parse=records.parse_row,
         unit="row",
         compressible=False,
     ),
     "arrow": InputFormat(
-        endings=(".arrow", ".feather"),
-        matches=lambda path, head: head.startswith(tables.ARROW_STARTS) or path.endswith((".arrow", ".feather")),
+        endings=tables.ARROW_ENDINGS,
+        matches=lambda path, head: head.startswith(tables.ARROW_STARTS) or path.lower().endswith(tables.ARROW_ENDINGS),
         read=tables.read_arrow,
         parse=records.parse_row,
         unit="row",
         compressible=False,
     ),
+    "csv": InputFormat(
+        endings=delimited.ENDINGS,
+        matches=delimited.matches,
+        read=delimited.read,
+        parse=delimited.parse,
+    ),
+    "unquoted-tsv": InputFormat(
+        endings=(),
+        matches=lambda path, head: False,
+        read=partial(delimited.read, quoted=False),
+        parse=delimited.parse,
+    ),
     "json": InputFormat(
         endings=(".json",),
-        matches=lambda path, head: bool(re.match(rb"\s*\[\s*[{\]]", head)),
+        matches=json_array.matches,
         read=json_array.read,
-        parse=records.parse_json,
+        parse=json_array.parse,
     ),
     "jsonl": InputFormat(
         endings=(".jsonl", ".ndjson"),
@@ -97,10 +109,15 @@ def identify(path: str, requested: str) -> tuple[str, bool]:
         path: The file.
         requested: One of `FORMAT_CHOICES`.
     """
-    with open_stream(path) as stream:
+    is_arrow = requested == "arrow" or (
+        requested == "auto" and without_compression(path).endswith(tables.ARROW_ENDINGS)
+    )
+    with open_stream(path, binary=is_arrow) as stream:  # a legacy Arrow stream begins with a length, like UTF-32
         head = stream.text.read(_HEAD_BYTES)
     if not head and stream.is_plain and path.endswith(COMPRESSED_ENDINGS):
         raise CorpusError(f"{path} is empty, which no compressed file is. Fetch it again, or leave it out.")
+    if is_lfs_pointer(head):
+        raise CorpusError(f"{path} is a Git LFS pointer, and not the data. Fetch that with `git lfs pull`.")
     if _is_archive(head):
         raise CorpusError(f"{path} is an archive. Unpack it first.")
     name = requested
@@ -109,6 +126,11 @@ def identify(path: str, requested: str) -> tuple[str, bool]:
     if not stream.is_plain and not FORMATS[name].compressible:
         raise CorpusError(f"{path} is a compressed {name} file. Decompress it first.")
     return name, stream.is_plain and FORMATS[name].splittable
+
+
+def is_lfs_pointer(head: bytes) -> bool:
+    """Whether these are the first bytes of what Git LFS leaves in place of a file."""
+    return head.startswith(b"version https://git-lfs.github.com/spec/")
 
 
 def _is_archive(head: bytes) -> bool:

@@ -2,60 +2,91 @@
 
 import glob
 import os
-import re
 from collections.abc import Callable, Sequence
 
 from megatron_ext.errors import CorpusError
+from megatron_ext.preprocess.read import clutter, delimited
 from megatron_ext.preprocess.read.formats import has_data_ending
+from megatron_ext.preprocess.read.streams import without_compression
 
-_NOT_DATA = re.compile(
-    r"""(
-        _document\.(bin|idx|meta\.json) | \.receipt\.json | \.skipped\.jsonl | \.lock  # our own outputs
-        | \.parts/(task-[^/]*|skipped\.jsonl) | \.logs/[^/]*\.(out|sbatch)             # and our work in progress
-        | /(dataset_(info|dict)|state)\.json                                           # from Hugging Face's datasets
-        | /_temporary/.*                                                               # Spark's unfinished copies
-    )$""",
-    re.VERBOSE,
-)
+_MOST_NAMES = 50
 
 
-def list_files(inputs: Sequence[str], note: Callable[[str], None]) -> list[str]:
+def list_files(inputs: Sequence[str], warn: Callable[[str], None]) -> list[str]:
     """The absolute paths of the files to read: the inputs in their order, and within a folder or a glob by path.
 
     Args:
         inputs: Files, folders and globs.
-        note: Is told of the files that are left out.
+        warn: Is told of the files that are left out, and of those that are read but look like no data.
     """
     files: list[str] = []
-    for name in inputs:
-        taken, left_out = _expand(name)
-        if left_out:
-            note(f"Not reading {len(left_out)} other files in {name}, such as {left_out[0]}")
-        if not taken:
-            raise CorpusError(f"there is no input file at {name}.")
-        files += taken
+    named = []
+    for given in inputs:
+        name = given if os.path.exists(given) else os.path.expanduser(given)
+        if os.path.exists(name) and not os.path.isdir(name):
+            named.append(os.path.abspath(name))
+            files.append(named[-1])
+        else:
+            files += _data_in(name, warn)
     _check_regular_and_distinct(files)
+    if len(named) > 1:  # perhaps from a glob that the shell has expanded
+        doubtful = [path for path in named if clutter.reason_by_name(os.path.basename(path))]
+        doubtful += clutter.copies(named, warn)
+        if doubtful:
+            warn(f"Reading these because they are named, though they look like copies or no data: {_listed(doubtful)}")
     return files
 
 
-def _expand(name: str) -> tuple[list[str], list[str]]:
-    """The files that one input stands for: those to read, and the others."""
-    if not os.path.exists(name):
-        matches = sorted(glob.glob(os.path.expanduser(name), recursive=True))
-    elif os.path.isdir(name):
-        matches = [name]
-    else:
-        return [os.path.abspath(name)], []
-    matched = set(matches)
-    is_data: dict[str, bool] = {}  # "**" matches a folder and also the files in it, and each counts once
+def _data_in(name: str, warn: Callable[[str], None]) -> list[str]:
+    """The files to read in a folder or a glob."""
+    matches = [name] if os.path.isdir(name) else sorted(glob.glob(name, recursive=True))
+    reasons = _reasons_to_leave_out(matches, warn)
+    left_out: dict[str, list[str]] = {}
+    for path, reason in reasons.items():
+        if reason:
+            left_out.setdefault(reason, []).append(path)
+    listing = "".join(f"\n  {reason}: {_listed(paths)}" for reason, paths in left_out.items())
+    taken = [path for path, reason in reasons.items() if reason is None]
+    if not taken:
+        if "://" in name:
+            raise CorpusError(f"there is no input file at {name}, which is a URL. Download or mount the files.")
+        raise CorpusError(f"there is no input file at {name}.{listing}")
+    if left_out:
+        warn(f"Not reading {len(reasons) - len(taken)} other files in {name}. To read one, name it.{listing}")
+    texts = [path for path in taken if without_compression(path).endswith(".txt")]
+    if 0 < len(texts) < len(taken):
+        warn(f"Reading plain text beside the other data in {name}: {_listed(texts)}")
+    return taken
+
+
+def _reasons_to_leave_out(matches: list[str], warn: Callable[[str], None]) -> dict[str, str | None]:
+    """For each file, in order, why it is not data; or None if it is."""
+    matched = set(map(os.path.abspath, matches))
+    reasons: dict[str, str | None] = {}  # "**" matches a folder and also the files in it, and each counts once
     for match in matches:
-        paths = _walk(match) if os.path.isdir(match) else [match]
-        for path in paths:
-            wanted = path in matched or has_data_ending(path)
-            is_data[os.path.abspath(path)] = wanted and not _NOT_DATA.search("/" + path)
-    taken = [path for path in is_data if is_data[path]]
-    left_out = [path for path in is_data if not is_data[path]]
-    return taken, left_out
+        for path in _walk(match) if os.path.isdir(match) else [match]:
+            absolute = os.path.abspath(path)
+            reason = clutter.reason_by_name(path)
+            if reason is None and absolute not in matched and not has_data_ending(path):
+                reason = "files with other endings"
+            if reason is None and clutter.is_pointer(path):
+                reason = clutter.LFS_POINTER
+            reasons[absolute] = reason
+    data = [path for path, reason in reasons.items() if reason is None]
+    tables = [path for path in data if path not in matched and without_compression(path).endswith(delimited.ENDINGS)]
+    if len(tables) < len(data):  # they are then more often lists and statistics than text
+        reasons |= dict.fromkeys(tables, "CSV and TSV files beside other data")
+    regular = [path for path in data if reasons[path] is None and os.path.isfile(path)]
+    return reasons | dict.fromkeys(
+        clutter.copies(regular, warn), "files that begin like their namesake with another compression"
+    )
+
+
+def _listed(paths: list[str]) -> str:
+    text = ", ".join(paths[:_MOST_NAMES])
+    if len(paths) > _MOST_NAMES:
+        text += f" and {len(paths) - _MOST_NAMES:,} more"
+    return text
 
 
 def _walk(folder: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""A file that is one JSON array, read an item at a time.
+"""A file of JSON arrays, or of objects that span lines, read an item at a time.
 
 Python's own parser finds where each item ends, and the item is then parsed like a line of JSONL. Streaming parsers
 such as ijson would read other values than JSONL gives: they refuse NaN, and turn a lone surrogate into "?".
@@ -11,11 +11,29 @@ from collections.abc import Iterator
 
 from megatron_ext.errors import CorpusError
 from megatron_ext.preprocess.read import lines, records
-from megatron_ext.preprocess.read.base import Block, FileRange, ReadOptions
-from megatron_ext.preprocess.read.streams import open_stream
+from megatron_ext.preprocess.read.base import BadRecordError, Block, Document, FileRange, ReadOptions
+from megatron_ext.preprocess.read.streams import open_stream, without_compression
 
 _NOT_SPACE = re.compile(r"[^ \t\r\n]|\Z")
 _PARSER = json.JSONDecoder()
+
+
+def matches(path: str, head: bytes) -> bool:
+    """Where JSONL with a bad first line could look the same, the name decides."""
+    if re.match(rb'\s*(\[\s*[{\]]|\{[ \t]*[\r\n]\s*")', head):
+        return True
+    if without_compression(path).endswith((".jsonl", ".ndjson")):
+        return False
+    return bool(re.match(rb'\s*(\[\s*"|\{[^\r\n]*[,:{\[][ \t]*[\r\n]+[ \t"])', head))
+
+
+def parse(record: bytes, options: ReadOptions) -> Document | None:
+    """An item that is a string is the text itself."""
+    if not record.lstrip().startswith(b'"'):
+        return records.parse_json(record, options)
+    if options.json_keys != ("text",):
+        raise BadRecordError("it is a string, which has no keys", way_out="leave out --json-keys")
+    return records.parse_json(b'{"text":' + record + b"}", options)
 
 
 def read(source: FileRange, options: ReadOptions) -> Iterator[Block]:
@@ -39,24 +57,30 @@ class _ArrayReader:
     def items(self) -> Iterator[tuple[int, bytes]]:
         """Each item with the white space around it, and the line on which it begins."""
         while opening := self._peek():  # files that were joined with cat hold several arrays
-            if opening != "[":
-                raise self._refusal("there is something outside the array")
-            self._take(self._next_character() + 1)
-            yield from self._items_to_bracket()
+            if opening == "{":
+                line = self._line_at(self._next_character())
+                yield line, self._take(self._item_end(in_array=False)).encode("latin-1")
+            elif opening == "[":
+                self._take(self._next_character() + 1)
+                yield from self._items_to_bracket()
+            else:
+                raise self._refusal("there is something outside the array or object")
 
     def _items_to_bracket(self) -> Iterator[tuple[int, bytes]]:
         while True:
             if self._peek() not in (",", "]"):
                 line = self._line_at(self._next_character())
-                yield line, self._take(self._item_end()).encode("latin-1")
+                yield line, self._take(self._item_end(in_array=True)).encode("latin-1")
             if self._take(self._next_character() + 1).endswith("]"):
                 return
 
-    def _item_end(self) -> int:
-        """The place of the comma or bracket after the next item. A failure to find it may only be the window's end."""
+    def _item_end(self, *, in_array: bool) -> int:
+        """Where the next item ends: in an array, at a comma or bracket. A failure may only be the window's end."""
         while True:
             try:
                 _, end = _PARSER.raw_decode(self._window, self._next_character())
+                if not in_array:
+                    return end
                 end = self._next_character(end)
                 if self._window.startswith((",", "]"), end):
                     return end
@@ -66,7 +90,7 @@ class _ArrayReader:
             except RecursionError:
                 raise self._refusal(records.TOO_DEEP) from None
             if not self._read_more():
-                raise self._refusal(f"it is not one JSON value ({reason}), or the array is cut short")
+                raise self._refusal(f"it is not one JSON value ({reason}), or the file is cut short")
 
     def _next_character(self, start: int | None = None) -> int:
         """The place of the next character that is no white space, or else the window's end."""
@@ -106,5 +130,5 @@ class _ArrayReader:
     def _refusal(self, reason: str) -> CorpusError:
         line = self._line_at(self._next_character())
         return CorpusError(
-            f"{self._path}, line {line}: {reason}. Mend it: past it, the items of a JSON array cannot be told apart."
+            f"{self._path}, line {line}: {reason}. Mend it: past it, the file's items cannot be told apart."
         )

@@ -112,9 +112,11 @@ def _texts_under(key: str, record: dict[str, object]) -> list[str]:
         if not isinstance(value, dict) or name not in value:
             raise BadRecordError(f"it has no key {key!r}; its keys are {list(record)!r:.200} (--json-keys)")
         value = value[name]
+    if isinstance(value, bytes):  # a table's binary column
+        return [decode(value)]
     if isinstance(value, str):
         return [value]
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return value
+    if isinstance(value, list) and all(isinstance(item, str | bytes) for item in value):
+        return [item if isinstance(item, str) else decode(item) for item in value]
     shown = "null" if value is None else f"{value!r:.40}"
     raise BadRecordError(f"{key!r} is {shown}, not a text or a list of texts")

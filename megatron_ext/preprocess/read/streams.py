@@ -18,7 +18,8 @@ COMPRESSED_ENDINGS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 
 _GZIP_START = b"\x1f\x8b"
 _XZ_START = b"\xfd7zXZ\0"
-_ZSTD_STARTS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # a frame, and the skippable frame that pzstd begins with
+_SKIPPABLE_FRAME_STARTS = [(0x184D2A50 + kind).to_bytes(4, "little") for kind in range(16)]
+_ZSTD_STARTS = (b"\x28\xb5\x2f\xfd", *_SKIPPABLE_FRAME_STARTS)
 _BZIP2_BLOCK_STARTS = (b"1AY&SY", b"\x17rE8P\x90")
 _BUFFER_BYTES = 1 << 18
 
@@ -37,10 +38,16 @@ class Stream(NamedTuple):
 
 
 @contextmanager
-def open_stream(path: str) -> Iterator[Stream]:
-    """Open an input. Within the block, an error of any library becomes a `CorpusError` that names the file."""
+def open_stream(path: str, *, binary: bool = False) -> Iterator[Stream]:
+    """Open an input. Within the block, an error of any library becomes a `CorpusError` that names the file.
+
+    Args:
+        path: The file.
+        binary: Only decompress it. The first bytes of a binary file may look like those of UTF-16 or UTF-32.
+    """
     with reading(path), open(path, "rb") as file:
-        yield Stream(_in_utf8(_decompressed(file)), file)
+        data = _decompressed(file)
+        yield Stream(data if binary else _in_utf8(data), file)
 
 
 @contextmanager
