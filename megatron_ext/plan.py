@@ -55,6 +55,7 @@ class Plan:
     ) -> None:
         if not isinstance(data, Source):
             raise ConfigError(f"a Plan's data is a GPTDataset or a Blend, not {data!r}.")
+        data.check_overrides("a Plan")
         if not isinstance(batch, BatchSchedule):
             raise ConfigError(f"a Plan's batch is a BatchSchedule, such as BatchSchedule.constant(256), not {batch!r}.")
         set_fields = vars(self).update  # plain assignment is closed to a frozen dataclass
@@ -249,6 +250,7 @@ def _sets_by_name(sets: Sets, default_name: str, seq_length: int) -> Mapping[str
     for name, data in named.items():
         if not isinstance(data, Source):
             raise ConfigError(f"the {default_name} set {name!r} must be a GPTDataset or a Blend, not {data!r}.")
+        data.check_overrides("a Plan")
         if data.seq_length != seq_length:
             raise ConfigError(f"set {name!r} has seq_length {data.seq_length}; the training data has {seq_length}.")
     return MappingProxyType(named)

@@ -16,12 +16,13 @@ from megatron_ext.adapters import hf_datasets, lightning_flags, lightning_resume
 from megatron_ext.adapters.epochs import Epochs
 from megatron_ext.adapters.hf_datasets import FileType, Role
 from megatron_ext.adapters.lightning_resume import DataState, FitStart, SampleOrder
-from megatron_ext.adapters.lightning_samplers import BatchDataset, EvaluationSampler, TrainingSampler
+from megatron_ext.adapters.lightning_samplers import BatchDataset, EvaluationSampler, TrainingLoader, TrainingSampler
 from megatron_ext.adapters.megatron_sampler import MegatronSampler
 from megatron_ext.adapters.padding import Collate, Collated, MapDataset
 from megatron_ext.batch import BatchSchedule
 from megatron_ext.errors import ConfigError, one_of, whole
 from megatron_ext.files import StrPath
+from megatron_ext.loading.workers import unchanged
 
 Files: TypeAlias = StrPath | Sequence[StrPath] | None
 SamplerName: TypeAlias = Literal["sequential", "random"]
@@ -131,6 +132,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc,valid-type]
         self._check_source()
         self._saved: DataState | None = None  # from a checkpoint, or from the end of the last fit
         self._fit_start: FitStart | None = None  # set while a fit runs
+        self._start_is_final = False  # until then, Lightning may still restore its counters
 
     @classmethod
     def add_arguments(cls, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -179,7 +181,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc,valid-type]
                 continue
             if isinstance(paths, str | os.PathLike):
                 paths = [paths]
-            files[role] = [os.fspath(path) for path in paths]
+            files[role] = [os.path.expanduser(path) for path in paths]
         return files
 
     def _split_names(self) -> dict[Role, str]:
@@ -197,7 +199,8 @@ class DataModule(LightningDataModule):  # type: ignore[misc,valid-type]
     def _load(self) -> dict[Role, MapDataset]:
         workers = self.preparation_workers
         if self.dataset_name:
-            return hf_datasets.from_name(self.dataset_name, self.dataset_config_name, self._split_names(), workers)
+            name = os.path.expanduser(self.dataset_name)  # it may be a folder
+            return hf_datasets.from_name(name, self.dataset_config_name, self._split_names(), workers)
         return hf_datasets.from_files(self._files, self.file_type, workers)
 
     def prepare_data(self) -> None:
@@ -273,8 +276,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc,valid-type]
         Args:
             state_dict: A result of `state_dict`.
         """
-        self._saved = state_dict
-        self._fit_start = None
+        self._await_fit(state_dict)
 
     def teardown(self, stage: str | None = None) -> None:
         """After a fit, keep its count, so that a further fit of the same trainer goes on from there.
@@ -283,8 +285,22 @@ class DataModule(LightningDataModule):  # type: ignore[misc,valid-type]
             stage: The loop that has ended.
         """
         if stage == "fit" and self._fit_start is not None:
-            self._saved = self.state_dict()
+            self._confirm_start()  # a fit that had nothing left to do has begun no epoch
+            self._await_fit(self.state_dict())
+
+    def _await_fit(self, saved: DataState) -> None:
+        self._saved = saved
+        self._fit_start = None
+        self._start_is_final = False
+
+    def _confirm_start(self) -> None:
+        """Start anew if the loader was asked for before Lightning restored its counters."""
+        if self._start_is_final or not self.trainer:
+            return
+        if self._fit_start is not None and self._fit_start.batches != lightning_resume.batches_processed(self.trainer):
             self._fit_start = None
+        self._start_fit_once()
+        self._start_is_final = True
 
     def _start_fit_once(self) -> None:
         if self._fit_start is None and self.trainer:
@@ -302,7 +318,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc,valid-type]
         """The training loader. An epoch has whole global batches only."""
         if "train" not in self.datasets:
             raise ConfigError("the DataModule has no training split.")
-        self._start_fit_once()  # here, as Lightning would hide a refusal that came from inside the sampler
+        self._start_fit_once()  # so that a refusal comes as early as it can
         dataset = self.datasets["train"]
         if len(dataset) < self._global_batch_size:
             raise ConfigError(
@@ -316,7 +332,12 @@ class DataModule(LightningDataModule):  # type: ignore[misc,valid-type]
         sampler = MegatronSampler(
             epochs, self.train_batch_size, rank, ranks, repeat=True, seed=seed, whole_share=False, record=False
         )
-        return self._loader(dataset, TrainingSampler(sampler, self._consumed_before_pass), mark_padding=False)
+        return TrainingLoader(
+            BatchDataset(dataset, self._collate_for(dataset)),
+            TrainingSampler(sampler, self._consumed_before_pass, self._confirm_start),
+            num_workers=self.num_workers,
+            pin_memory=self._is_on_gpu(),
+        )
 
     def val_dataloader(self) -> EvaluationLoader:
         """A loader that serves each sample of the validation split once."""
@@ -336,26 +357,22 @@ class DataModule(LightningDataModule):  # type: ignore[misc,valid-type]
             return []
         rank, ranks = self._data_parallel()
         sampler = EvaluationSampler(len(dataset), batch_size, rank, ranks)
-        return self._loader(dataset, sampler, mark_padding=sampler.may_pad)
+        return DataLoader(
+            BatchDataset(dataset, self._collate_for(dataset), mark_padding=sampler.may_pad),
+            batch_size=None,
+            sampler=sampler,
+            collate_fn=unchanged,
+            num_workers=self.num_workers,
+            pin_memory=self._is_on_gpu(),
+        )
 
-    def _loader(
-        self, dataset: MapDataset, sampler: TrainingSampler | EvaluationSampler, *, mark_padding: bool
-    ) -> DataLoader[Collated]:
+    def _collate_for(self, dataset: MapDataset) -> Collate:
         collate = self.collate_fn
         if collate is None:
             collate = getattr(dataset, "collate_fn", None)
         if collate is None:
             collate = default_collate
-        on_gpu = bool(self.trainer) and self.trainer.strategy.root_device.type == "cuda"
-        return DataLoader(
-            BatchDataset(dataset, collate, mark_padding),
-            batch_size=None,
-            sampler=sampler,
-            collate_fn=_already_collated,
-            num_workers=self.num_workers,
-            pin_memory=on_gpu,
-        )
+        return collate
 
-
-def _already_collated(batch: Collated) -> Collated:
-    return batch
+    def _is_on_gpu(self) -> bool:
+        return bool(self.trainer) and self.trainer.strategy.root_device.type == "cuda"

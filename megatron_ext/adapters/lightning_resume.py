@@ -4,7 +4,10 @@ Lightning restores its counters of batches, but starts a loader anew. The sample
 those counters and from the count at which the fit began; never from a sampler, which reads ahead.
 """
 
+import sys
 from typing import TYPE_CHECKING, NamedTuple, TypedDict
+
+from packaging.version import Version
 
 from megatron_ext.errors import ResumeError
 
@@ -59,6 +62,7 @@ def start_fit(
     """Where the trainer's fit begins. After a change of `round_size`, this also corrects the trainer's counters."""
     batches = batches_processed(trainer)
     is_resumed = trainer.global_step > 0 or batches > 0
+    _check_lightning_can_resume(trainer)
     if not saved or not is_resumed:  # a state without a resumed trainer is left over from another trainer
         return FitStart(_consumed_without_state(trainer, global_batch_size), batches, global_batch_size)
     _check_can_resume(saved, order, global_batch_size)
@@ -78,8 +82,27 @@ def _consumed_without_state(trainer: "Trainer", global_batch_size: int) -> int:
     return int(trainer.global_step) * global_batch_size
 
 
+def _check_lightning_can_resume(trainer: "Trainer") -> None:
+    """Before 2.5, Lightning forgets the batch at whose end it saved, which shifts every later accumulation by one."""
+    counters = trainer.fit_loop.epoch_loop.batch_progress.current
+    if trainer.accumulate_grad_batches == 1 or counters.completed == counters.processed:
+        return
+    package = type(trainer.fit_loop).__module__.partition(".")[0]  # under either of its import names
+    version = sys.modules[package].__version__
+    if Version(version).release < (2, 5):
+        raise ResumeError(
+            f"Lightning {version} would resume this checkpoint with an optimizer step after one batch, and not after "
+            f"accumulate_grad_batches={trainer.accumulate_grad_batches}. Upgrade to Lightning 2.5 or later."
+        )
+
+
 def _check_can_resume(saved: DataState, order: SampleOrder, global_batch_size: int) -> None:
-    if saved["version"] != STATE_VERSION or saved["order"] != order:
+    if saved["version"] != STATE_VERSION:
+        raise ResumeError(
+            f"the checkpoint's data state has format version {saved['version']!r}; this release reads up to "
+            f"{STATE_VERSION}. Upgrade megatron_ext."
+        )
+    if saved["order"] != order:
         raise ResumeError(f"the checkpoint's training data was {saved['order']}, and is now {order}.")
     if saved["global_batch_size"] != global_batch_size:
         raise ResumeError(

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from torch.utils.data import Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from megatron_ext.adapters.megatron_sampler import MegatronSampler
 from megatron_ext.adapters.padding import PADDING, Collate, Collated, MapDataset, MarkPadding, PaddedDataset
+from megatron_ext.loading.workers import unchanged
 
 
 @dataclass
@@ -32,19 +33,34 @@ class BatchDataset(Dataset[Collated]):
             return MarkPadding(self.collate)(read)
         return self.collate(read.samples)
 
+    def __getitems__(self, indices: list[int]) -> Collated:
+        """What a loader with a batch sampler calls."""
+        return self[indices]
+
 
 class TrainingSampler(DistributedSampler[list[int]]):
     """Each pass starts at the trainer's own count of consumed samples.
 
     Lightning ends a resumed epoch by itself, when its batches reach `len`. So `len` is that of a whole epoch, and each
     pass offers that many batches.
+
+    Attributes:
+        batch_size: The samples in a batch on this rank. Lightning's DeepSpeed strategy reads this.
     """
 
-    def __init__(self, sampler: MegatronSampler, consumed_samples: Callable[[], int]) -> None:
+    def __init__(
+        self, sampler: MegatronSampler, consumed_samples: Callable[[], int], on_epoch_start: Callable[[], None]
+    ) -> None:
         sampler.seek(0)
         self.sampler = sampler
         self.consumed_samples = consumed_samples
+        self.on_epoch_start = on_epoch_start
         self.length = len(sampler)
+        self.batch_size = sampler.micro_batch_size
+
+    def set_epoch(self, epoch: int) -> None:
+        """Lightning's first call to us that is sure to follow the restoring of a checkpoint."""
+        self.on_epoch_start()
 
     def __len__(self) -> int:
         return self.length
@@ -57,6 +73,25 @@ class TrainingSampler(DistributedSampler[list[int]]):
         done = within_global_batch // self.sampler.round_size
         epoch_after_epoch = itertools.chain.from_iterable(itertools.repeat(self.sampler))
         return itertools.islice(epoch_after_epoch, done, done + self.length)
+
+
+class TrainingLoader(DataLoader[Collated]):
+    """A loader for a `TrainingSampler`, which reads nothing until its first batch is asked for.
+
+    If a model asks for `estimated_stepping_batches`, Lightning makes the iterator before it restores a checkpoint, and
+    keeps it. torch's own iterator would have begun to read at once.
+    """
+
+    def __init__(
+        self, dataset: BatchDataset, batch_sampler: TrainingSampler, *, num_workers: int, pin_memory: bool
+    ) -> None:
+        super().__init__(
+            dataset, batch_sampler=batch_sampler, collate_fn=unchanged, num_workers=num_workers, pin_memory=pin_memory
+        )
+        vars(self)["sampler"] = batch_sampler  # torch does not use it, and Lightning looks here for the class
+
+    def __iter__(self) -> Iterator[Collated]:  # type: ignore[override]
+        yield from super().__iter__()
 
 
 class EvaluationSampler(DistributedSampler[list[int]]):

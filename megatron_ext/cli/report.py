@@ -5,6 +5,7 @@ from pathlib import Path
 
 from megatron_ext.errors import ResumeError
 from megatron_ext.figures.run import RunCurves, draw_run
+from megatron_ext.files import local_path
 from megatron_ext.options import Options, argument, option
 
 
@@ -18,10 +19,11 @@ OPTIONS = ReportOptions
 
 
 def run(options: ReportOptions) -> None:
-    curves = RunCurves.read(options.run)
+    folder = local_path(options.run, "the run folder")
+    curves = RunCurves.read(folder)
     if not curves.loss.steps:
         raise ResumeError(f"{options.run} has no steps yet.")
-    output = options.output or str(options.run / "report.png")
+    output = options.output or str(folder / "report.png")
     draw_run(curves, output)
     skipped = sum(map(len, curves.skipped.values()))
     reasons = "".join(f", {len(steps)} {reason}" for reason, steps in curves.skipped.items())

@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from functools import cached_property
@@ -69,6 +70,7 @@ class Blend(Source):
         if len(end_tokens) > 1:
             warnings.warn(f"the sources of a blend have different end tokens: {end_tokens}.", stacklevel=2)
         self.stages = self._read_stages(self._weights_by_start(weights))
+        _warn_of_twins(self._used_sources())
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """Release 0.1.0 pickled its stages as plain pairs, and its mixtures in another form."""
@@ -154,9 +156,12 @@ class Blend(Source):
 
     @cached_property
     def _epoch_length(self) -> int:
-        """The samples of all sources that have a weight in some stage."""
+        return sum(len(source) for source in self._used_sources().values())
+
+    def _used_sources(self) -> dict[str, GPTDataset]:
+        """Those that have a weight in some stage."""
         ever_used = np.any([stage.weights for stage in self.stages], axis=0)
-        return sum(len(source) for source in itertools.compress(self.sources.values(), ever_used))
+        return dict(itertools.compress(self.sources.items(), ever_used))
 
     def _weights_by_start(self, weights: Weights | Mapping[str, Weights]) -> Mapping[str, Weights]:
         """The user's weights as stages. One set of weights is a single stage."""
@@ -213,5 +218,25 @@ def _check_sources(sources: Mapping[str, GPTDataset]) -> None:
     for name, source in sources.items():
         if not isinstance(source, GPTDataset):
             raise ConfigError(f"source {name!r} must be a GPTDataset, not {source!r}.")
+        source.check_overrides("a Blend")
+        if type(source).read is not GPTDataset.read:
+            warnings.warn(f"{type(source).__name__} overrides read, which a Blend does not call.", stacklevel=3)
         check_same("seq_length", first.seq_length, name, source.seq_length)
         check_same("masks", first.masks, name, source.masks)
+
+
+def _warn_of_twins(sources: Mapping[str, GPTDataset]) -> None:
+    """Name sources that have the same documents in the same order, be it under one path or in copies."""
+    sizes = Counter(source.corpus.num_tokens for source in sources.values())
+    names_by_order: defaultdict[object, list[str]] = defaultdict(list)
+    for name, source in sources.items():
+        corpus = source.corpus
+        if sizes[corpus.num_tokens] > 1:  # or else the fingerprint need not be read
+            seed = None if source.shuffle == "none" else source.seed
+            names_by_order[corpus.pair.fingerprint, corpus.documents, source.shuffle, seed].append(name)
+    if twins := [" and ".join(map(repr, names)) for names in names_by_order.values() if len(names) > 1]:
+        warnings.warn(
+            f"some sources of a blend are one corpus in one order, so each repeats the other's samples: "
+            f"{'; '.join(twins):.300}. Shuffle each with a seed of its own, or make them one source.",
+            stacklevel=3,
+        )

@@ -2,12 +2,16 @@
 
 Run folders and checkpoints store these records as JSON, so the names of their fields never change. `to_json` writes
 one, and `msgspec.convert(value, PlanDescription)` reads it back.
+
+Every setting is written. One that a stored record lacks has its default here, so a new setting's default must give the
+samples that runs had before it existed.
 """
 
 import json
 from typing import Any, Literal, Self, TypeAlias
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from megatron_ext.corpus.reader import Corpus
 from megatron_ext.corpus.storage import ReadMode
@@ -29,7 +33,7 @@ class CorpusDescription(msgspec.Struct, frozen=True):
     path: str
     documents: tuple[int, int]
     fingerprint: str
-    checksum: str | None
+    checksum: str | None = None
 
     @classmethod
     def of(cls, corpus: Corpus) -> Self:
@@ -46,11 +50,11 @@ class _MaskFields(msgspec.Struct, frozen=True, kw_only=True):
     A script may turn a switch off with None, as argparse gives it, and some run folders hold that null.
     """
 
-    reset_position_ids: bool | None
-    reset_attention_mask: bool | None
-    eod_mask_loss: bool | None
-    create_attention_mask: bool | None
-    eod_token: int | None
+    reset_position_ids: bool | None = False
+    reset_attention_mask: bool | None = False
+    eod_mask_loss: bool | None = False
+    create_attention_mask: bool | None = False
+    eod_token: int | None = None
 
     def __post_init__(self) -> None:
         for switch in ("reset_position_ids", "reset_attention_mask", "eod_mask_loss", "create_attention_mask"):
@@ -68,7 +72,7 @@ class _MaskFields(msgspec.Struct, frozen=True, kw_only=True):
         )
 
 
-class GPTDescription(_MaskFields, frozen=True, tag_field="kind", tag="gpt", omit_defaults=True):
+class GPTDescription(_MaskFields, frozen=True, tag_field="kind", tag="gpt"):
     """A `GPTDataset`. It also has the fields of `Masks`.
 
     Attributes:
@@ -77,15 +81,15 @@ class GPTDescription(_MaskFields, frozen=True, tag_field="kind", tag="gpt", omit
         seq_length: Tokens in a sample.
         seed: Selects the order.
         shuffle: What is shuffled.
-        name: The dataset's name in a blend. Outside a blend it is None, and is not stored.
+        name: The dataset's name in a blend. Outside a blend it is unset, and is not stored.
     """
 
     order_version: int
     corpus: CorpusDescription
     seq_length: int
-    seed: int
-    shuffle: Shuffle
-    name: str | None = None
+    seed: int = 1234
+    shuffle: Shuffle = "documents"
+    name: str | UnsetType = UNSET
 
 
 class BlendDescription(msgspec.Struct, frozen=True, tag_field="kind", tag="blend"):
@@ -118,7 +122,7 @@ class MegatronBuild(msgspec.Struct, frozen=True):
     split: str | None
 
 
-class MegatronDescription(_MaskFields, frozen=True, tag_field="kind", tag="megatron"):
+class MegatronDescription(_MaskFields, frozen=True, kw_only=True, tag_field="kind", tag="megatron"):
     """A `MegatronOrder`. It also has the fields of `Masks`.
 
     Attributes:
@@ -132,11 +136,11 @@ class MegatronDescription(_MaskFields, frozen=True, tag_field="kind", tag="megat
     """
 
     corpora: tuple[CorpusDescription, ...]
-    weights: tuple[float, ...] | None
+    weights: tuple[float, ...] | None = None
     seq_length: int
     samples: int
-    split: str | None
-    seed: int
+    split: str | None = None
+    seed: int = 1234
     build: MegatronBuild
 
 

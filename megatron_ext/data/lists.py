@@ -1,27 +1,25 @@
 """Datasets from Megatron's ways of listing corpora: one list with a split, or a list for each split."""
 
-import json
 import os
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol, Self, TypeAlias
+from typing import Literal, Protocol, Self, TypeAlias
 
-from megatron_ext.corpus.reader import Corpus, normal_prefix, parse_split
+from megatron_ext.corpus.reader import Corpus, parse_split
 from megatron_ext.data.blend import Blend, Weights
 from megatron_ext.data.gpt import GPTDataset
+from megatron_ext.data.listing import Entry, Listing, read_list_file, read_per_split_file
 from megatron_ext.data.permutation import derive
 from megatron_ext.data.weights import by_rule
 from megatron_ext.errors import ConfigError
-from megatron_ext.files import StrPath, read_text
+from megatron_ext.files import StrPath
 
 Part: TypeAlias = Literal["train", "valid", "test"]
 """One of the three parts into which Megatron splits its data."""
 
 PARTS: tuple[Part, ...] = ("train", "valid", "test")
 DEFAULT_SPLIT = "969,30,1"
-_COMMENT = re.compile(r"(?<!\S)#[^\r\n]*")  # from a "#" that begins a word to the end of its line
 
 
 @dataclass(frozen=True)
@@ -69,49 +67,6 @@ class DataPaths:
             raise ConfigError(f"give exactly one of {', '.join(ways)}; got {' and '.join(given)}.")
 
 
-class Entry(NamedTuple):
-    """One mention of a corpus in a list. A corpus that is listed twice makes two sources."""
-
-    path: str
-    repeat: int  # how often the path came before in the list
-
-
-@dataclass(frozen=True)
-class Listing:
-    """A list of corpora.
-
-    Attributes:
-        prefixes: The prefixes, as the user spelled them.
-        weights: A weight for each prefix, or None.
-    """
-
-    prefixes: list[str]
-    weights: list[float] | None
-
-    @classmethod
-    def parse(cls, words: Sequence[str]) -> Self:
-        """Read Megatron's "weight prefix weight prefix", or prefixes alone."""
-        if len(words) == 1 and not _exists(words[0]) and _is_weight(words[0].partition(" ")[0]):
-            words = words[0].split()  # the whole list came in one pair of quotes
-        if words and len(words) % 2 == 0 and all(_is_weight(word) for word in words[::2]):
-            return cls(list(words[1::2]), [float(word) for word in words[::2]])
-        if not words or any(_is_weight(word) and not _exists(word) for word in words):
-            raise ConfigError(
-                f"a data path is PREFIX ... or WEIGHT PREFIX WEIGHT PREFIX ...; got {' '.join(words)!r:.200}."
-            )
-        return cls(list(words), None)
-
-    def entries(self) -> list[Entry]:
-        """An entry for each prefix, in order."""
-        seen: Counter[str] = Counter()
-        entries = []
-        for prefix in self.prefixes:
-            path = normal_prefix(prefix)
-            entries.append(Entry(path, seen[path]))
-            seen[path] += 1
-        return entries
-
-
 class DatasetFactory(Protocol):
     """Makes the dataset of one corpus: `GPTDataset`, with the job's other settings filled in by `partial`."""
 
@@ -143,7 +98,7 @@ class DataLists:
         if paths.data_path:
             listing = Listing.parse(paths.data_path)
         elif paths.data_args_path:
-            listing = Listing.parse(_COMMENT.sub("", read_text(paths.data_args_path)).split())
+            listing = read_list_file(paths.data_args_path)
         else:
             return cls(_separate_listings(paths), split=None, mode=mode)
         listings = dict.fromkeys(PARTS, listing)
@@ -177,6 +132,23 @@ class DataLists:
         names = source_names(list(datasets))
         sources = {names[entry]: dataset for entry, dataset in datasets.items()}
         return Blend(sources, {start: _weights(listing, rule, names, sources) for start, listing in stages})
+
+    def sources(self, part: Part, make: DatasetFactory, later: Sequence[Listing] = ()) -> dict[str, GPTDataset]:
+        """The datasets of one part by name, unblended.
+
+        Args:
+            part: "valid" or "test".
+            make: Makes the dataset of each corpus.
+            later: The lists of later training stages. A `split` holds out a part of their corpora too.
+        """
+        if not self._has(part):
+            return {}
+        listings = [self.listings[part]]
+        if self.split is not None:
+            listings += later
+        datasets = self._datasets(part, make, listings)
+        names = source_names(list(datasets))
+        return {names[entry]: dataset for entry, dataset in datasets.items()}
 
     def _has(self, part: Part) -> bool:
         if self.split is None:
@@ -238,39 +210,9 @@ def _weights(listing: Listing, rule: str, names: Mapping[Entry, str], sources: M
 
 def _separate_listings(paths: DataPaths) -> dict[Part, Listing]:
     if paths.per_split_data_args_path:
-        lists = _read_per_split_file(paths.per_split_data_args_path)
+        listings = read_per_split_file(paths.per_split_data_args_path, PARTS)
     else:
-        lists = paths.words_by_part()
-    if paths.split or "train" not in lists:
+        listings = {part: Listing.parse(words) for part, words in paths.words_by_part().items()}
+    if paths.split or "train" not in listings:
         raise ConfigError("with a list for each split, the training list is needed, and --split has no meaning.")
-    return {part: Listing.parse(words) for part, words in lists.items()}
-
-
-def _read_per_split_file(path: StrPath) -> dict[Part, Sequence[str]]:
-    """The words of each list in Megatron's JSON file, where a list is an array or one string."""
-    lists: dict[Part, Sequence[str]] = {}
-    try:
-        content = json.loads(read_text(path))
-        if unknown := content.keys() - set(PARTS):
-            raise ValueError(f"it has the key {min(unknown)!r}")
-        for part in PARTS:
-            words = content.get(part)
-            if isinstance(words, str):
-                words = words.split()
-            if words:
-                lists[part] = [str(word) for word in words]
-    except (ValueError, AttributeError, TypeError, RecursionError) as error:
-        raise ConfigError(f'{path} must be a JSON object with "train", "valid" and "test" lists: {error}') from None
-    return lists
-
-
-def _exists(prefix: str) -> bool:
-    return os.path.exists(normal_prefix(prefix) + ".idx")
-
-
-def _is_weight(word: str) -> bool:
-    try:
-        float(word)
-    except ValueError:
-        return False
-    return True
+    return listings

@@ -5,6 +5,7 @@ one epoch into the next.
 """
 
 import operator
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -18,6 +19,7 @@ from megatron_ext.corpus.reader import Corpus
 from megatron_ext.data.arrays import as_positions
 from megatron_ext.data.description import DataDescription, to_json
 from megatron_ext.data.masks import BatchBuilder, Masks, NumPyOperations, cu_seqlens
+from megatron_ext.errors import ConfigError
 
 Sample: TypeAlias = dict[str, NDArray[Any]]
 """Megatron's dict for one sample."""
@@ -176,10 +178,33 @@ class SampleReader(ABC):
 
     def __getitem__(self, index: int) -> Sample:
         """Megatron's dict for a sample of the first epoch, as NumPy arrays."""
+        if self._overrides("__getitem__"):
+            return self._in_first_epoch([index])[0]
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Iterable[int]) -> list[Sample]:
-        """Several samples in one read. torch's `DataLoader` calls this."""
+        """Several samples in one read. torch's `DataLoader` calls this, so it defers to a subclass's `__getitem__`."""
+        if self._overrides("__getitem__"):
+            return [self[index] for index in indices]
+        return self._in_first_epoch(indices)
+
+    def check_overrides(self, reader: str) -> None:
+        """Refuse a subclass that changes samples one by one, for a `reader` that would never see those changes."""
+        kind = type(self).__name__
+        for method in ("__getitem__", "__getitems__"):
+            if self._overrides(method):
+                raise ConfigError(
+                    f"{kind} overrides {method}, which {reader} would not call: it reads whole batches straight from "
+                    "the corpus. Change the batch in your forward step, or give the dataset to a torch DataLoader."
+                )
+        for method in ("take", "samples"):
+            if self._overrides(method):
+                warnings.warn(f"{kind} overrides {method}, which the loaders of {reader} do not call.", stacklevel=3)
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(SampleReader, method)
+
+    def _in_first_epoch(self, indices: Iterable[int]) -> list[Sample]:
         size = len(self)
         positions = []
         for index in map(operator.index, indices):

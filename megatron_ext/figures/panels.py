@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from megatron_ext.errors import ConfigError
+from megatron_ext.files import local_path, naming
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 @contextmanager
 def panels(path: str, titles: Sequence[str], axis: str) -> Iterator[list["Axes"]]:
     """A panel for each title. The picture is saved to `path` when the block ends."""
+    file = local_path(path, "the picture")
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -26,7 +28,8 @@ def panels(path: str, titles: Sequence[str], axis: str) -> Iterator[list["Axes"]
         _add_legend(panel)
     axes[-1].set_xlabel(axis)
     try:
-        figure.savefig(path, dpi=110)
+        with naming(file):
+            figure.savefig(file, dpi=110)
     except ValueError as error:
         raise ConfigError(f"{path}: {error}") from None
 

@@ -5,7 +5,8 @@ from functools import partial
 
 from megatron_ext.batch import BatchSchedule
 from megatron_ext.data.gpt import GPTDataset
-from megatron_ext.data.lists import DataLists, DataPaths, Listing
+from megatron_ext.data.listing import Listing
+from megatron_ext.data.lists import DataLists, DataPaths
 from megatron_ext.data.source import Source
 from megatron_ext.errors import ConfigError
 from megatron_ext.layout import Layout
@@ -47,7 +48,8 @@ def plan_from(options: PretrainOptions, data_parallel_size: int | None) -> Plan:
     batch = _batch(options, seq_length, data_parallel_size)
     lists = DataLists.from_paths(_paths(data))
     stages = [(_stage_start(start, batch), Listing.parse(words)) for start, *words in data.data_stage]
-    rule = _weight_rule(data, [*lists.listings.values(), *(listing for _, listing in stages)])
+    later_listings = [listing for _, listing in stages]
+    rule = _weight_rule(data, [*lists.listings.values(), *later_listings])
     make_dataset = partial(
         GPTDataset,
         seq_length=seq_length,
@@ -66,14 +68,15 @@ def plan_from(options: PretrainOptions, data_parallel_size: int | None) -> Plan:
     test = None
     trainer = options.trainer
     if trainer.eval_iters or trainer.full_validation:
-        valid = blend = lists.blend("valid", make_dataset, rule)
+        if options.multiple_validation_sets:
+            valid = lists.sources("valid", make_dataset, later_listings) or None
+        else:
+            valid = lists.blend("valid", make_dataset, rule)
         test = lists.blend("test", make_dataset, rule)
-        if blend is None and (trainer.full_validation or trainer.eval_interval):
+        if valid is None and (trainer.full_validation or trainer.eval_interval):
             raise ConfigError(
                 "evaluation is asked for, and there is no validation data. Give --split or --valid-data-path."
             )
-        if blend is not None and options.multiple_validation_sets:
-            valid = blend.sources
 
     plan = Plan(train, batch, length, valid=valid, test=test)
     if data.data_order == "megatron":

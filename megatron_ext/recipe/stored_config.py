@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from megatron_ext.corpus.reader import normal_prefix
-from megatron_ext.data.lists import Listing
+from megatron_ext.data.listing import Listing
 from megatron_ext.files import local_path, write_atomically
 from megatron_ext.options import config_file
 from megatron_ext.options.parser import CONFIG

@@ -8,6 +8,7 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DeepSpeedStrategy, SingleDeviceStrategy
 
 import megatron_ext as mx
 from megatron_ext.testing import run_on_ranks
@@ -187,3 +188,77 @@ def test_every_flag_has_help():
     parser = mx.DataModule.add_arguments(argparse.ArgumentParser(add_help=False))
     assert len(parser._actions) == 15
     assert [action.dest for action in parser._actions if not action.help] == []
+
+
+class Estimating(Recorder):
+    def configure_optimizers(self):
+        self.estimate = self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
+class RestoresLate(SingleDeviceStrategy):
+    """Does with the loader what the DeepSpeed strategy does, by that strategy's own code."""
+
+    restore_checkpoint_after_setup = True
+
+    def setup(self, trainer):
+        self.batch_size = DeepSpeedStrategy._auto_select_batch_size(self)
+        super().setup(trainer)
+
+
+def estimating_fit(resume=None, batch_size=4, num_workers=0, steps=8, **options):
+    """An epoch of 6 steps of 4 samples."""
+    model = Estimating()
+    data = mx.DataModule(
+        [{"n": n} for n in range(24)], train_batch_size=batch_size, sampler="sequential", num_workers=num_workers
+    )
+    trainer = lightning.Trainer(
+        **QUIET,
+        max_steps=steps,
+        max_epochs=2,
+        accumulate_grad_batches=4 // batch_size,
+        callbacks=[ModelCheckpoint("later" if resume else "saved", "{step}", every_n_train_steps=3, save_top_k=-1)],
+        **options,
+    )
+    trainer.fit(model, datamodule=data, ckpt_path=resume)
+    assert (model.estimate, data.consumed_samples) == (steps, 4 * steps)
+    return model.trained
+
+
+@pytest.mark.parametrize(("batch_size", "num_workers"), [(4, 0), (4, 1), (2, 0)])
+@pytest.mark.parametrize("late", [False, True])
+def test_a_loader_that_is_made_before_the_restore_resumes(late, batch_size, num_workers):
+    unbroken = estimating_fit()
+    assert unbroken[12] == (3, 0, 12)
+    for step, steps in [(3, 8), (6, 8), (3, 3)]:
+        strategy = RestoresLate() if late else "auto"
+        resumed = estimating_fit(f"saved/step={step}.ckpt", batch_size, num_workers, steps, strategy=strategy)
+        assert resumed == unbroken[4 * step : 4 * steps]
+        assert not late or strategy.batch_size == batch_size
+
+
+def test_a_refusal_is_not_lost_with_an_early_loader():
+    estimating_fit()
+    data = mx.DataModule([{"n": n} for n in range(24)], train_batch_size=4)
+    with pytest.raises(mx.ResumeError, match="sequential"):
+        lightning.Trainer(**QUIET, max_epochs=2).fit(Estimating(), datamodule=data, ckpt_path="saved/step=3.ckpt")
+
+
+def test_lightning_2_4_is_refused_where_it_would_step_too_early(monkeypatch):
+    monkeypatch.setattr(lightning, "__version__", "2.4.0")
+    estimating_fit(batch_size=2)
+    with pytest.raises(mx.ResumeError, match=r"Lightning 2\.4\.0 .* Upgrade to Lightning 2\.5"):
+        estimating_fit("saved/step=3.ckpt", batch_size=2)
+    assert estimating_fit("saved/step=3.ckpt")[0] == (3, 0, 12)
+
+
+def test_a_file_may_lie_in_the_home_folder(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Path("train.jsonl").write_text('{"n": 7}\n')
+    data = mx.DataModule(train_file="~/train.jsonl")
+    data.setup()
+    assert list(data.datasets["train"]) == [{"n": 7}]

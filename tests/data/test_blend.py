@@ -4,6 +4,7 @@ import random
 import resource
 import shutil
 import tracemalloc
+import warnings
 from fractions import Fraction
 from pathlib import Path
 
@@ -97,6 +98,7 @@ def test_bad_weights_are_named(sources, weights, cause):
 
 
 @pytest.mark.parametrize("mode", ["mmap", "pread"])
+@pytest.mark.filterwarnings("ignore:some sources of a blend")
 def test_444_corpora_with_few_descriptors(mode, tmp_path):
     write_corpus("c", random_documents(40))
     for number in range(444):
@@ -132,3 +134,19 @@ def test_the_last_step_of_15T_tokens_needs_no_table(sources):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert rows.shape == (64, 9) and 15e12 - 512 < plan.tokens <= 15e12 and peak < 1e6
+
+
+def test_one_corpus_under_two_names_is_warned_of(sources):
+    for path in Path("data").glob("a.*"):
+        shutil.copy(path, f"copy{''.join(path.suffixes)}")
+
+    def blend(prefix, weights="tokens", **options):
+        return mx.Blend({"one": sources["a"], "two": mx.GPTDataset(mx.Corpus(prefix), 8, **options)}, weights)
+
+    for prefix in ("data/a", "copy"):
+        with pytest.warns(UserWarning, match="repeats .* 'one' and 'two'.* a seed of its own"):
+            blend(prefix)
+    with warnings.catch_warnings(action="error"):
+        blend("data/a", seed=1)
+        blend("data/a", {"one": 1, "two": 0})
+        blend("data/b")

@@ -47,6 +47,7 @@ def test_an_epoch_has_each_label_once_and_leaves_out_less_than_a_sample(document
 
 @pytest.mark.parametrize("shuffle", SHUFFLES)
 @pytest.mark.parametrize("documents", [40, 5000])
+@pytest.mark.filterwarnings("ignore:some sources of a blend")
 def test_the_steps_of_a_document_are_those_whose_trace_has_it(documents, shuffle):
     lengths = np.random.default_rng(0).integers(0, 9, documents)
     sources = {name: mx.GPTDataset(counting_corpus(name, lengths), 32, shuffle=shuffle) for name in "ab"}

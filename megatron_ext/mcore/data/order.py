@@ -5,20 +5,20 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 from megatron_ext.corpus.pair import Ints
-from megatron_ext.corpus.reader import Corpus, common_tokenizer, parse_split
+from megatron_ext.corpus.reader import Corpus, common_tokenizer, normal_prefix, parse_split
 from megatron_ext.corpus.storage import ReadMode
 from megatron_ext.data.arrays import expand_ranges, group_by
 from megatron_ext.data.description import CorpusDescription, MegatronBuild, MegatronDescription
-from megatron_ext.data.lists import Listing, source_names
+from megatron_ext.data.listing import Listing
+from megatron_ext.data.lists import source_names
 from megatron_ext.data.masks import Masks
 from megatron_ext.data.source import Source, TokenRanges
 from megatron_ext.errors import ConfigError, CorpusError, whole
-from megatron_ext.files import StrPath
+from megatron_ext.files import StrPath, local_path
 from megatron_ext.mcore.data.builder import OrderSettings, build_tables
 
 
@@ -58,7 +58,7 @@ class MegatronOrder(Source):
     ) -> None:
         if isinstance(prefixes, str | os.PathLike):
             prefixes = [prefixes]
-        paths = [os.fspath(prefix) for prefix in prefixes]
+        paths = [_spelled_for_megatron(os.fspath(prefix)) for prefix in prefixes]
         float_weights = _checked_weights(weights, len(paths))
         if split is not None and not parse_split(split)[0]:
             raise ConfigError(f"the split {split!r} gives training no share.")
@@ -71,7 +71,7 @@ class MegatronOrder(Source):
         cache_folder = None
         if cache:
             self._cache = os.fspath(cache)  # as it was spelled, for the description
-            cache_folder = Path(cache)
+            cache_folder = local_path(cache, "the cache folder")
 
         self._names = list(source_names(Listing(paths, None).entries()).values())
         corpora = [Corpus(path, mode=mode) for path in paths]
@@ -190,6 +190,13 @@ class MegatronOrder(Source):
         """Pickle the arguments, and not the tables."""
         arguments = asdict(self._settings) | asdict(self.masks)
         return partial(MegatronOrder, cache=self._cache, mode=self._mode, **arguments), ()
+
+
+def _spelled_for_megatron(prefix: str) -> str:
+    """The user's spelling, which names cache entries, unless Megatron could not open it: it knows no `~`."""
+    if os.path.exists(prefix + ".idx"):
+        return prefix
+    return normal_prefix(prefix)
 
 
 def _checked_weights(weights: Sequence[float] | None, corpus_count: int) -> list[float] | None:
