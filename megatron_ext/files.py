@@ -7,7 +7,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -167,7 +167,8 @@ def locked(path: Path, busy: Error, *, shared: bool = False) -> Iterator[None]:
         if descriptor in _held:
             _held.remove(descriptor)
             if not shared:
-                path.unlink(missing_ok=True)
+                with suppress(OSError):  # a file that nobody holds is no obstacle
+                    path.unlink()
             os.close(descriptor)
 
 

@@ -30,13 +30,13 @@ class RunFolder:
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Make the folder, and keep other jobs out of it. If it was made for nothing, it goes again."""
-        if self.is_one_checkpoint():
-            raise ConfigError(f"{self.path} is one checkpoint. Load it, and save to a run folder.")
         busy = ResumeError(f"another job is running in {self.path}. Stop it, or use another folder.")
         with ExitStack() as held:
-            if not self.path.exists():
-                held.callback(self._remove_if_empty)
             try:
+                if self.is_one_checkpoint():
+                    raise ConfigError(f"{self.path} is one checkpoint. Load it, and save to a run folder.")
+                if not self.path.exists():
+                    held.callback(self._remove_if_empty)
                 self.path.mkdir(parents=True, exist_ok=True)
                 held.enter_context(locked(self.path / ".lock", busy))
             except OSError as error:
