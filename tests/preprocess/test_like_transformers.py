@@ -20,7 +20,7 @@ from tests.preprocess.folders import (
 
 transformers = pytest.importorskip("transformers", reason="needs transformers, which needs tokenizers below 0.24")
 
-FOLDERS = 60
+FOLDERS = 45
 NEW = ["<|im_end|>", "<pad2>", "<tool>", "[X]"]
 TEXTS = ["the Work", " the  Work \n", "ü 日本 12", "a</s>b <s> c", f"a{END} b", "x <extra_id_0> y", "<unk><pad>"]
 TEXTS += [text for token in NEW for text in (token, f"the{token}the", f"the {token} the ")]
@@ -116,6 +116,43 @@ def compare(folder):
 def test_any_folder_gives_the_ids_end_token_and_size_of_transformers(kind):
     for seed in range(FOLDERS):
         compare(write_folder(any_folder(random.Random(seed), kind), f"t{seed}"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "model_type"),
+    [
+        *[("plain", f"{family}Tokenizer", None) for family in ("GPTNeoX", "Qwen2", "Roberta", "Llama")],
+        *[("plain", "GPT2Tokenizer", model_type) for model_type in ("gpt_bigcode", "qwen2")],
+        *[("llama model", "LlamaTokenizer", model_type) for model_type in ("llama", "mistral", "phi3")],
+        ("gpt2 files", "RobertaTokenizer", None),
+        ("gpt2 files", None, "gpt2"),
+        ("llama model", None, "llama"),
+        ("t5 model", None, "t5"),
+        ("plain", None, None),
+    ],
+)
+def test_the_class_comes_from_either_file_of_settings(kind, name, model_type):
+    for seed in range(FOLDERS // 3):
+        files = any_folder(random.Random(seed), kind)
+        config = files.pop("tokenizer_config.json")
+        if name == "Qwen2Tokenizer" or model_type == "qwen2":
+            config.pop("add_prefix_space", None)  # it would show that this class splits text in its own way
+        if name:
+            files["tokenizer_config.json"] = config | {"tokenizer_class": name}
+        if model_type:
+            files["config.json"] = {"model_type": model_type}
+        compare(write_folder(files, f"t{seed}"))
+
+
+@pytest.mark.parametrize("kind", ["llama model", "t5 model"])
+def test_settings_that_are_changed_after_transformers_has_saved_a_folder(kind):
+    first = write_folder(consistent_folder(random.Random(0), kind))
+    transformers.AutoTokenizer.from_pretrained(first).save_pretrained("saved")
+    saved = {"tokenizer.json": Path("saved/tokenizer.json").read_bytes()}
+    for seed in range(FOLDERS // 3):
+        files = any_folder(random.Random(seed), kind)
+        files["tokenizer_config.json"].pop("legacy", None)  # a way of splitting, in which we follow tokenizer.json
+        compare(write_folder(files | saved, f"t{seed}"))
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -123,6 +123,20 @@ def test_files_that_disagree_give_a_warning_with_the_tokens_text(settings, end, 
 
 
 @pytest.mark.parametrize(
+    ("config", "ids", "warning"),
+    [
+        ({"tokenizer_class": "GPTNeoXTokenizer"}, [120], f"puts 257 ('{END}') around each text, but GPTNeoX"),
+        ({"tokenizer_class": "RobertaTokenizer", "cls_token": END, "sep_token": END}, [257, 120, 257], "but Roberta"),
+        ({"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}, [257, 32, 120], "differ in add_prefix_space"),
+    ],
+)
+def test_a_class_that_overrules_tokenizer_json_gives_a_warning(config, ids, warning):
+    main = tokenizer_json(post_processor=template(start=(END, 257)))
+    tokenizer = load(write_folder({"tokenizer.json": main, CONFIG: config}))
+    assert encode(tokenizer, ["x"]) == [ids] and warning in " ".join(tokenizer.doubts)
+
+
+@pytest.mark.parametrize(
     ("file", "content"),
     [(CONFIG, b"{"), (MAP, b"[1]"), (ADDED, {"<a>": "one"}), (CONFIG, {"added_tokens_decoder": {"x": 1}})],
 )

@@ -70,7 +70,16 @@ def about_steps(tokenizer: Tokenizer, outline: Outline, settings: FolderSettings
     for number in reading.frame.ids:
         if number not in added and tokenizer.token_text(number) is None:
             yield f"tokenizer.json puts id {number} into each text, and no token has that id."
-    if outline.post_processor and reading.add_prefix_space != outline.add_prefix_space():
+
+
+def about_overruled(
+    tokenizer: Tokenizer, written: Reading, settings: FolderSettings, reading: Reading
+) -> Iterator[str]:
+    """The settings win over what the folder's own tokenizer.json states."""
+    if reading.frame != written.frame:
+        theirs, ours = (", ".join(map(tokenizer.show, each.frame.ids)) or "nothing" for each in (written, reading))
+        yield f"tokenizer.json puts {theirs} around each text, but {settings.family}Tokenizer puts {ours}, which holds."
+    if reading.add_prefix_space != written.add_prefix_space:
         yield "tokenizer_config.json and tokenizer.json differ in add_prefix_space, and the first holds."
 
 

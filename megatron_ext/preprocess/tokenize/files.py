@@ -75,8 +75,11 @@ def read_bytes(path: Path) -> bytes:
         raise ConfigError(f"the tokenizer file {path} cannot be read: {error.strerror}.") from None
 
 
-def gpt2_json(vocab_file: Path, merge_file: Path) -> bytes:
-    """The tokenizer.json that GPT-2's two files stand for. Receipts hold a digest of these very bytes."""
+def gpt2_json(vocab_file: Path, merge_file: Path, *, match_end_token: bool) -> bytes:
+    """The tokenizer.json that GPT-2's two files stand for. Receipts hold a digest of these very bytes.
+
+    With `match_end_token`, GPT-2's end token is a special token. To RoBERTa, it is an entry like any other.
+    """
     try:
         vocab = msgspec.json.decode(read_bytes(vocab_file), type=dict[str, int])
         lines = [line.decode() for line in read_bytes(merge_file).splitlines()]
@@ -85,7 +88,7 @@ def gpt2_json(vocab_file: Path, merge_file: Path) -> bytes:
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
     merges = [line for line in lines if line.strip() and not line.startswith("#version")]
     added_tokens = []
-    if _GPT2_END_TOKEN in vocab:
+    if match_end_token and _GPT2_END_TOKEN in vocab:
         added_tokens.append(AddedToken(vocab[_GPT2_END_TOKEN], _GPT2_END_TOKEN, special=True))
     return msgspec.json.encode(
         {

@@ -10,7 +10,7 @@ from megatron_ext.preprocess.tokenize.outline import AddedToken, Outline
 from megatron_ext.preprocess.tokenize.settings import FolderSettings, special
 
 _CUSTOMARY_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
-_TAKE_PREFIX_SPACE = ("GPT2", "GPTNeoX", "Roberta")
+_TAKE_PREFIX_SPACE = ("GPT2", "GPTNeoX", "Llama", "Qwen2", "Roberta")
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Reading:
         vocabulary: The id of every token, added ones included.
         added_tokens: With the ids that `tokenizers` gives them, whatever the files want.
         frame: What is put around each text.
-        add_prefix_space: The switch of GPT-2's way of splitting. None with any other way.
+        add_prefix_space: Whether the pre-tokenizer begins a text with a space. None if it has no such switch.
     """
 
     vocabulary: dict[str, int]
@@ -61,7 +61,7 @@ def read(outline: Outline, settings: FolderSettings, *, converted: bool) -> Read
     Args:
         outline: The tokenizer.json.
         settings: Those of its folder.
-        converted: We made the tokenizer.json from other files. Only then do the settings decide the frame.
+        converted: We made the tokenizer.json from other files, so it has no frame of its own.
     """
     vocabulary = outline.model_vocabulary()
     next_id = len(outline.model.vocab)
@@ -70,17 +70,18 @@ def read(outline: Outline, settings: FolderSettings, *, converted: bool) -> Read
         if token.content not in vocabulary:
             vocabulary[token.content] = next_id
             next_id += 1
-        added[token.content] = msgspec.structs.replace(token, id=vocabulary[token.content])
+        is_special = token.special or added.get(token.content, token).special
+        added[token.content] = msgspec.structs.replace(token, id=vocabulary[token.content], special=is_special)
 
     add_prefix_space = outline.add_prefix_space()
     if None not in (add_prefix_space, settings.add_prefix_space) and settings.family in _TAKE_PREFIX_SPACE:
         add_prefix_space = settings.add_prefix_space
-    frame = _frame(settings, vocabulary) if converted else outline.frame()
+    frame = _frame(settings, vocabulary, None if converted else outline.frame())
     return Reading(vocabulary, list(added.values()), frame, add_prefix_space)
 
 
 def _tokens_to_add(outline: Outline, settings: FolderSettings) -> Iterable[AddedToken]:
-    """In the order in which they get their ids. If one comes twice, the later switches hold."""
+    """In the order in which they get their ids. If one comes twice, the later switches hold, but it stays special."""
     numbered = dict(settings.numbered)
     if not settings.lists_all_added:
         numbered |= {token.id: token for token in outline.added_tokens}
@@ -95,13 +96,16 @@ def _tokens_to_add(outline: Outline, settings: FolderSettings) -> Iterable[Added
             extra = [*extra, *(special(f"<extra_id_{number}>") for number in range(settings.extra_ids))]
     listed = {token.content for token in tokens}
     tokens += [token for token in [*named, *extra] if token.content not in listed]
+    if settings.family == "Qwen2":  # it adds them once more, without their switches
+        tokens += [special(token.content) for token in [*named, *extra]]
     with_role = {token.content for token in named}
     for token in tokens:
         if token.content:
             yield msgspec.structs.replace(token, special=token.special or token.content in with_role)
 
 
-def _frame(settings: FolderSettings, vocabulary: dict[str, int]) -> Frame:
+def _frame(settings: FolderSettings, vocabulary: dict[str, int], written: Frame | None) -> Frame:
+    """Some classes have a frame of their own. For the others, a tokenizer.json's wins over the settings."""
     roles = settings.tokens_by_role()
 
     def ids(role: str, wanted: bool | None = True) -> tuple[int, ...]:
@@ -111,6 +115,8 @@ def _frame(settings: FolderSettings, vocabulary: dict[str, int]) -> Frame:
         return Frame(ids("cls_token"), ids("sep_token"))
     if settings.family == "T5":
         return Frame((), ids("eos_token"))
+    if written is not None:
+        return Frame() if settings.family == "GPTNeoX" else written
     return Frame(ids("bos_token", settings.add_bos_token), ids("eos_token", settings.add_eos_token))
 
 
@@ -133,11 +139,23 @@ def rewrite(tokenizer_json: bytes, outline: Outline, reading: Reading) -> bytes:
     fields: dict[str, object] = {**msgspec.json.decode(tokenizer_json, type=dict[str, msgspec.Raw])}
     fields["added_tokens"] = sorted(reading.added_tokens, key=lambda token: token.id)
     if reading.add_prefix_space != outline.add_prefix_space():
-        step = msgspec.json.decode(msgspec.json.encode(fields["pre_tokenizer"]))
-        fields["pre_tokenizer"] = step | {"add_prefix_space": reading.add_prefix_space}
+        fields["pre_tokenizer"] = _with_prefix_space(fields["pre_tokenizer"], bool(reading.add_prefix_space))
     if reading.frame != outline.frame():
         fields["post_processor"] = _template(reading)
     return msgspec.json.encode(fields)
+
+
+def _with_prefix_space(pre_tokenizer: object, wanted: bool) -> object:
+    """A copy with the switch that `Step.adds_prefix_space` reads."""
+    copy = msgspec.json.decode(msgspec.json.encode(pre_tokenizer))
+    step = copy
+    while step.get("pretokenizers"):
+        step = step["pretokenizers"][-1]
+    if "prepend_scheme" in step:
+        step["prepend_scheme"] = "first" if wanted else "never"
+    if "add_prefix_space" in step:
+        step["add_prefix_space"] = wanted
+    return copy
 
 
 def _template(reading: Reading) -> dict[str, object]:

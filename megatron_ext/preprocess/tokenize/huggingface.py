@@ -52,7 +52,8 @@ class HuggingFaceTokenizer(Tokenizer):
         if self.spec.names_folder and settings.model_type and not settings.family:
             self.doubts.append(f"text is split in GPT-2's way, which may not be that of {settings.model_type!r}.")
         merge_file = os.path.expanduser(self.spec.merge_file or self._path.with_name("merges.txt"))
-        return files.gpt2_json(self._path, Path(merge_file))
+        is_roberta = self.spec.names_folder and settings.family == "Roberta"
+        return files.gpt2_json(self._path, Path(merge_file), match_end_token=not is_roberta)
 
     def _apply(self, settings: FolderSettings) -> None:
         """Set all that depends on the folder's settings."""
@@ -82,6 +83,8 @@ class HuggingFaceTokenizer(Tokenizer):
         self.doubts += doubts.about_added_tokens(outline, applied, reading, self._path.name)
         self.doubts += doubts.about_end_token(self, outline, settings, reading)
         self.doubts += doubts.about_steps(self, outline, applied, reading)
+        if not self._is_converted:
+            self.doubts += doubts.about_overruled(self, self._written, applied, reading)
         self.doubts += doubts.about_size(self, applied)
         self._settle_json(applied)
 

@@ -36,6 +36,7 @@ class Step(msgspec.Struct, frozen=True):
     pretokenizers: list["Step"] = []
     individual_digits: bool | None = None
     add_prefix_space: bool | None = None
+    prepend_scheme: str | None = None
     processors: list["Step"] = []
     single: list[dict[str, Reference]] = []
     special_tokens: dict[str, TemplateToken] = {}
@@ -45,6 +46,14 @@ class Step(msgspec.Struct, frozen=True):
     def has(self, kind: str) -> bool:
         """Whether this pre-tokenizer, or one within it, is of that type."""
         return self.type == kind or any(step.has(kind) for step in self.pretokenizers)
+
+    def adds_prefix_space(self) -> bool | None:
+        """Whether this pre-tokenizer, or the last within it, begins a text with a space. None if it has no switch."""
+        if self.pretokenizers:
+            return self.pretokenizers[-1].adds_prefix_space()
+        if self.prepend_scheme:
+            return self.prepend_scheme != "never"
+        return self.add_prefix_space
 
     def frame(self) -> Frame:
         """What this post-processor puts around a text."""
@@ -94,10 +103,8 @@ class Outline(msgspec.Struct, frozen=True):
         return self.post_processor.frame() if self.post_processor else Frame()
 
     def add_prefix_space(self) -> bool | None:
-        """The switch of GPT-2's way of splitting. None with any other way."""
-        if self.pre_tokenizer and self.pre_tokenizer.type == "ByteLevel":
-            return self.pre_tokenizer.add_prefix_space
-        return None
+        """Whether the pre-tokenizer begins a text with a space. None if it has no such switch."""
+        return self.pre_tokenizer.adds_prefix_space() if self.pre_tokenizer else None
 
     def splits_like_gpt2(self) -> bool:
         """Whether text goes unchanged to GPT-2's regular expression."""

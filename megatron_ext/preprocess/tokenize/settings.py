@@ -28,14 +28,18 @@ _DEFAULT_TOKENS = {
 """The tokenizer classes that we know, and the tokens that each has where no file names others."""
 
 _FAMILY_OF_MODEL = {
-    **dict.fromkeys(("gpt2", "gptj", "gpt_neo", "gpt_bigcode", "opt"), "GPT2"),
-    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2"),
+    **dict.fromkeys(("gpt2", "gptj", "gpt_neo", "opt"), "GPT2"),
+    **dict.fromkeys(("qwen2_moe", "qwen3", "qwen3_moe"), "Qwen2"),
     **dict.fromkeys(("roberta", "bart"), "Roberta"),
-    **dict.fromkeys(("gemma", "gemma2"), "Gemma"),
+    **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), "Gemma"),
     "gpt_neox": "GPTNeoX",
-    "llama": "Llama",
     "t5": "T5",
 }
+_OVERRULING_MODELS = {
+    **dict.fromkeys(("gpt_bigcode", "mistral", "mixtral", "phi3", "phimoe", "nemotron", "jamba"), ""),
+    "qwen2": "Qwen2",
+}
+"""For these types of model, transformers does not believe the class that the settings name."""
 _PLAIN_CLASSES = ("PreTrained", "TokenizersBackend")
 
 
@@ -172,9 +176,12 @@ def _switch(config: dict[str, Any], key: str) -> bool | None:
 
 
 def _family(config: dict[str, Any], model: dict[str, Any]) -> str:
+    model_type = model.get("model_type", "")
+    if model_type in _OVERRULING_MODELS:
+        return _OVERRULING_MODELS[model_type]
     name = config.get("tokenizer_class") or model.get("tokenizer_class")
     if not name:
-        return _FAMILY_OF_MODEL.get(model.get("model_type", ""), "")
+        return _FAMILY_OF_MODEL.get(model_type, "")
     family = str(name).removesuffix("Fast").removesuffix("Tokenizer")
     return "" if family in _PLAIN_CLASSES else family
 
