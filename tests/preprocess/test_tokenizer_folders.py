@@ -166,7 +166,7 @@ def test_special_tokens_that_texts_spell_are_counted_or_kept_as_text(engine, sma
     for given in (texts, None):  # the second job is up to date
         documents, (warning,) = preprocess(given, "--append-eod --engine", engine)
         assert documents[0] == [257, ord("x"), 257, 258, 257, 257]
-        assert f"spell 40 special tokens, such as 257 ('{END}')" in warning and "--split-special-tokens" in warning
+        assert ": 40 in all" in warning and f"257 ('{END}')" in warning and "--split-special-tokens" in warning
     documents, warnings = preprocess(None, "--append-eod --split-special-tokens --engine", engine)
     assert documents[0] == [257, ord("x"), *END.encode(), 258, *END.encode(), 257] and warnings == []
 

@@ -109,8 +109,8 @@ class DocumentEncoder:
         if tokenizer.splits_special_tokens:
             advice = "This vocabulary has them as ordinary pieces too, so only cleaning the texts keeps them out."
         return (
-            f"the texts of {prefix} spell {count:,} special tokens, such as {tokenizer.show(example)}, "
-            f"and the corpus has them as those tokens. {advice}"
+            f"texts spell special tokens, and {prefix} holds them as those tokens: {count:,} in all. "
+            f"One of this tokenizer's special tokens is {tokenizer.show(example)}. {advice}"
         )
 
     def _encode_texts(self, texts: list[str]) -> Encoded:
