@@ -13,6 +13,12 @@ from megatron_ext import __version__
 CPU_VARIABLE = "MEGATRON_EXT_CPU"
 """Set to 1, it asks for CPU mode."""
 
+APEX_WITHOUT_EXTENSIONS = (
+    "Apex is installed without working CUDA extensions (amp_C), and there is no Transformer Engine. Megatron then "
+    "takes Apex's optimizers, which cannot run. Run: pip uninstall apex. Or build it for this torch, with "
+    "APEX_CPP_EXT=1 APEX_CUDA_EXT=1, or install Transformer Engine."
+)
+
 
 def cpu_requested() -> bool:
     """Whether the environment asks for CPU mode, as it does under `launch --cpu`."""
@@ -57,6 +63,8 @@ def problems() -> list[str]:
             "the installed apex is not NVIDIA's (the PyPI name belongs to another project), but Megatron takes it for "
             "that. Run: pip uninstall apex. NVIDIA's Apex is built from its repository, and is optional."
         )
+    if has_nvidia_apex() and not _is_importable("amp_C") and not _is_importable("transformer_engine"):
+        found.append(APEX_WITHOUT_EXTENSIONS)
     megatron = version_of("megatron-core")
     if megatron is None and not _is_importable("megatron"):  # a checkout has no version
         found.append("megatron-core is not installed. Its wheels are for Linux and Python 3.11 to 3.13.")

@@ -69,6 +69,28 @@ def test_doctor_explains_a_bare_transformer_engine_and_the_wrong_apex():
     assert result.returncode == 1 and "without its compiled parts" in result.stdout and "not NVIDIA's" in result.stdout
 
 
+def test_apex_without_its_extensions_is_named_before_its_optimizer_raises():
+    """The stand-in does what Apex's Python-only build does: it imports, and its optimizers refuse to be made."""
+    optimizers = """
+class FusedAdam:
+    def __init__(self, *args, **kwargs):
+        raise RuntimeError("apex.optimizers.FusedAdam requires cuda extensions")
+FusedSGD = FusedAdam
+"""
+    files = {"apex/__init__.py": "", "apex/multi_tensor_apply/__init__.py": "", "apex/optimizers.py": optimizers}
+    script = """
+import megatron_ext as mx
+from megatron_ext.cli import main
+print("status", main(["doctor"]))
+sizes = dict(vocab_size=8, max_position_embeddings=8, num_layers=1, hidden_size=8, num_attention_heads=1)
+mx.build_optimizer(mx.build_gpt(mx.initialize(mx.Layout(), cpu=True), **sizes), lr=1)
+"""
+    result = python(script, **files)
+    assert result.stdout.count("Problem: Apex is installed without") == 1 and "status 1" in result.stdout
+    assert "Warning: Apex is installed without" in result.stderr, result.stderr
+    assert "ConfigError: Apex is installed without" in result.stderr, result.stderr
+
+
 def test_a_missing_triton_is_explained():
     script = "import sys; sys.modules['triton'] = None; from megatron_ext import installs; print(installs.problems())"
     files = {"megatron_core-0.21.0.dist-info/METADATA": "Name: megatron-core\nVersion: 0.21.0\n"}

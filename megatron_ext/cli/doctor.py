@@ -36,6 +36,7 @@ def run(options: DoctorOptions) -> int:
     try:
         _print_devices()
         _print_megatron()
+        problems += [each for each in _problems_after_import() if each not in problems]
     except Exception as error:  # a broken install can raise anything as it is imported
         if not problems:  # a known problem explains it better
             problems.append(f"{type(error).__name__}: {error}")
@@ -81,3 +82,12 @@ def _print_megatron() -> None:
     print("\nWork-arounds that initialize() and adapt() put in force:")
     for workaround in workarounds.in_force():
         print(f"- {workaround.name}: {workaround.fault}")
+
+
+def _problems_after_import() -> list[str]:
+    """An extension that was built for another torch is there, and fails to import."""
+    from megatron_ext.mcore.runtime import backend
+
+    if backend.lacks_optimizer_kernels():
+        return [installs.APEX_WITHOUT_EXTENSIONS]
+    return []

@@ -31,6 +31,11 @@ _ALL_SAMPLES = 2**63
 
 def job_from_run(folder: RunFolder, moves: Moves) -> PlannedJob:
     """The run as it stands. Data that is no longer what the run read is refused."""
+    if folder.is_megatrons() and not folder.history_path.exists():
+        raise ResumeError(
+            f"the stock script that saved in {folder.path} read its own datasets, of which there is no record. "
+            "Leave the folder out, and give that script's data and batch flags with --data-order megatron."
+        )
     history = folder.read_history()
     batch = BatchSchedule.from_table(history.batches)
 
@@ -42,11 +47,17 @@ def job_from_run(folder: RunFolder, moves: Moves) -> PlannedJob:
         EarlierPlan(batch.steps_in(each.until), partial(plan_of, each.data, f"{each.until} samples"))
         for each in history.earlier_data
     )
-    steps_done = max((row.step for row in metrics.read(folder.path)), default=0)
+    if folder.is_megatrons():  # its layout and model are in a pickle, which we do not run
+        step = folder.megatrons_step()
+        return PlannedJob(plan, Layout(), ModelSizes(), step, batch.consumed_after(step), earlier_plans)
+    steps_done = 0
+    if (folder.path / metrics.NAME).exists():  # a stock script writes none
+        steps_done = max((row.step for row in metrics.read(folder.path)), default=0)
     checkpoints = folder.checkpoints()
     if not checkpoints:
         return PlannedJob(plan, Layout(), steps_done=steps_done, earlier_plans=earlier_plans)
     manifest = Manifest.read(checkpoints[0])
+    steps_done = max(steps_done, manifest.step)
     model = manifest.model
     sizes = ModelSizes(model.num_layers, model.num_attention_heads, model.num_query_groups, model.num_moe_experts)
     return PlannedJob(plan, manifest.layout.to_layout(), sizes, steps_done, manifest.consumed_samples, earlier_plans)

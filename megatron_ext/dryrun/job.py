@@ -32,7 +32,7 @@ class PlannedJob:
         plan: What it learns from.
         layout: How that is computed.
         model: What is known of the model.
-        steps_done: The last step in a run folder's log. None if the job is not from one.
+        steps_done: The last step that a run folder has logged or saved. None if the job is not from one.
         consumed_samples: At that folder's newest checkpoint.
         earlier_plans: What that run had before each allowed change of its data, oldest first.
     """

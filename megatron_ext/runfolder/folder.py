@@ -16,6 +16,7 @@ from megatron_ext.runfolder import manifest, metrics
 from megatron_ext.runfolder.history import History
 
 VERSION = 1
+_MEGATRONS_TRACKER = "latest_checkpointed_iteration.txt"
 _CHECKPOINT = re.compile(r"step_(\d+)")
 _PARTIAL = re.compile(r"step_\d+\.partial")
 
@@ -55,7 +56,17 @@ class RunFolder:
 
     def is_megatrons(self) -> bool:
         """Whether Megatron's own loop has saved here."""
-        return (self.path / "latest_checkpointed_iteration.txt").exists()
+        return (self.path / _MEGATRONS_TRACKER).exists()
+
+    def megatrons_step(self) -> int:
+        """The step at which Megatron's own loop has last saved here."""
+        tracker = self.path / _MEGATRONS_TRACKER
+        text = tracker.read_bytes().strip()
+        if text == b"release":  # weights alone, to begin a run with
+            return 0
+        if not text.isdigit():
+            raise ResumeError(f"{tracker} is damaged: it holds no step number.")
+        return int(text)
 
     def holds(self, checkpoint: Path) -> bool:
         """Whether the path is that of one of this run's checkpoints."""

@@ -162,7 +162,7 @@ class Setup:
             consumed_samples=state.consumed_samples,
             replace=True,
         )
-        optimizers.connect_loss_scale(state.chunks, state.optimizers)
+        optimizers.connect(state.chunks, state.optimizers)
         return Stepper(
             world=world,
             plan=plan,
@@ -216,8 +216,7 @@ class Setup:
         for name, size in {"VP": layout.virtual, "CP": layout.context, "EP": layout.expert}.items():
             if size > 1:
                 sizes.append(f"{name}={size}")
-        config = chunks.unwrap(self._state.chunks[0]).config
-        layers = backend.describe("local" if config.transformer_impl == "local" else "te")
+        layers = backend.describe_model(self._state.chunks)
         self._console.info(f"{world.size} {world.device.type} ranks, {' x '.join(sizes)}; {layers}")
         self._console.info(f"{plan.steps} steps, {plan.tokens:,} tokens; global batch {plan.batch}")
         if self._state.step == plan.steps:

@@ -11,7 +11,7 @@ from megatron_ext import signals
 from megatron_ext.errors import ConfigError, TrainingError, whole
 from megatron_ext.files import StrPath, local_path
 from megatron_ext.loading.loaders import EvaluationSet
-from megatron_ext.mcore.model import chunks
+from megatron_ext.mcore.model import chunks, own
 from megatron_ext.mcore.optim import optimizer as optimizers
 from megatron_ext.mcore.optim.learning_rate import LRSchedule
 from megatron_ext.mcore.optim.optimizer import MegatronOptimizer
@@ -306,7 +306,10 @@ class Trainer:
         model = chunks.as_list(self.model)
         named, given_policies = by_name(self.optimizer, self.policy)
         chunks.check_wrapped(model)
-        optimizers.check_usable(named, saved=bool(self.directory or self.load))
+        saved = bool(self.directory or self.load)
+        if saved:
+            own.check_can_be_saved(model[0])
+        optimizers.check_usable(named, saved)
         policies = {}
         for name, optimizer in named.items():
             policy = copy.deepcopy(given_policies.get(name, StepPolicy()))

@@ -22,6 +22,12 @@ def rows(lengths=(16,) * 8, device="cpu"):
     return samples
 
 
+def in_batches(samples, size):
+    """Microbatches of several samples each."""
+    groups = [samples[start : start + size] for start in range(0, len(samples), size)]
+    return [{key: torch.cat([sample[key] for sample in group]) for key in group[0]} for group in groups]
+
+
 def shards(chunks, value):
     """(name, whole shape, offset, `value(parameter)`) for each piece of the model on this rank."""
     from megatron.core.dist_checkpointing.dict_utils import nested_values

@@ -5,8 +5,10 @@ import io
 import json
 import re
 import runpy
+import shutil
 import signal
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -15,8 +17,9 @@ import torch
 import megatron_ext as mx
 from megatron_ext.mcore import VERSION
 from megatron_ext.runfolder.folder import RunFolder
+from megatron_ext.runfolder.history import History
 from megatron_ext.testing import run_on_ranks
-from tests.helpers import ROOT, process, words
+from tests.helpers import ROOT, command, files_in, process, words
 from tests.launch.support import Launched, wait_for
 
 EXAMPLE = ROOT / "examples/stock_pretrain.py"
@@ -102,6 +105,9 @@ def test_a_plan_supplies_data_and_guards_the_resume(corpus):
         return mx.Plan(train, mx.BatchSchedule.from_flags(8, [2, 2, 24]), "48 samples", valid=valid)
 
     assert stock(1, SAMPLES, SAVE, "--exit-interval 5", plan=plan(1))["batch"] == [2, 2, 2, 2, 4]
+    assert json.loads(command("plan run --json")[1])["steps_done"] == 5
+    traced = json.loads(command("trace run --step 5 --json")[1])
+    assert [sample["position"] for sample in traced["samples"]] == [8, 9, 10, 11]
     with pytest.raises(mx.ResumeError, match="seed"):
         stock(1, SAMPLES, SAVE, plan=plan(2))
     with pytest.raises(mx.ResumeError, match="12 samples in our order"):
@@ -138,6 +144,47 @@ def test_a_signal_to_one_rank_saves_and_is_told_from_a_finished_run(corpus):
 def test_the_example_interleaves(corpus):
     layout = "--num-layers 4 --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1"
     assert stock(2, RAMP, SAMPLES, layout, data(corpus))["batch"] == REFERENCE["batch"]
+
+
+@needs_0_21
+def test_a_trainers_folder_is_not_taken_for_an_empty_one(corpus):
+    shutil.copytree(ROOT / "tests/fixtures/v1/run", "run")
+    before = files_in("run")
+    result = process("launch --cpu --stock", EXAMPLE, MODEL, RAMP, SAMPLES, "--load run", data(corpus))
+    assert result.returncode != 0 and "--load run holds a Trainer's checkpoints" in result.stderr, result.stderr
+    assert not parse(result.stdout)["batch"] and files_in("run") == before
+
+
+def test_no_folder_leads_to_random_weights_in_silence(capsys, monkeypatch):
+    from megatron_ext.mcore.stock import folders
+
+    def check(**flags):
+        args = Namespace(**{"load": None, "save": None, "finetune": False} | flags)
+        folders.check(args)
+        return args
+
+    shutil.copytree(ROOT / "tests/fixtures/v1/run", "run")
+    for name in ("load", "save", "pretrained_checkpoint"):
+        for path in ("run", "run/checkpoints", "run/checkpoints/step_00000002"):
+            with pytest.raises(mx.ResumeError, match="a Trainer's checkpoints"):
+                check(**{name: path})
+    with pytest.raises(mx.ResumeError, match="--finetune needs weights"):
+        check(load="typo", finetune=True)
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    assert check(load="~/new", save="new").load == str(Path("new").absolute()) and not capsys.readouterr().err
+    check(load="typo", save="new")
+    assert "Warning: --load typo has no checkpoint" in capsys.readouterr().err
+
+
+def test_plan_reads_a_stock_folder_before_its_first_save_and_explains_one_without_a_plan(corpus):
+    plan = mx.Plan(mx.GPTDataset(mx.Corpus(corpus), 16), mx.BatchSchedule.constant(4), "9 steps")
+    Path("run").mkdir()
+    RunFolder("run").write_history(History.begin(plan.description, plan.batch))
+    assert json.loads(command("plan run --json")[1])["steps_done"] == 0
+    Path("run/latest_checkpointed_iteration.txt").write_text("7\n")
+    assert json.loads(command("plan run --json")[1])["steps_done"] == 7
+    Path("run/run.json").unlink()
+    assert "--data-order megatron" in command("trace run --step 1")[1]
 
 
 def test_what_is_not_megatrons_pretrain_is_refused():

@@ -3,6 +3,8 @@
 import multiprocessing
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ import torch
 import megatron_ext as mx
 from megatron_ext.mcore.runtime import workarounds
 from megatron_ext.testing import run_on_ranks
-from tests.mcore.oracle import MODEL, in_one_process, on_layout, relative_error, rows
+from tests.mcore.oracle import MODEL, in_batches, in_one_process, on_layout, relative_error, rows
 
 
 class WrongResult(Exception):
@@ -111,6 +113,81 @@ def sends_what_it_freed(without):
         expect((tensor == 1).all(), "other numbers arrived than were sent")
 
 
+def reloads_groups(without):
+    workarounds.applied.add(without)
+    world = mx.initialize(mx.Layout())
+    for distributed in (False, True):
+        model = mx.build_gpt(world, **MODEL, use_distributed_optimizer=distributed)
+        stored = mx.build_optimizer(model, lr=0.01, decoupled_lr=0.05)
+        loading = mx.build_optimizer(model, lr=0.01, decoupled_lr=0.05)
+        loading.load_state_dict(stored.state_dict())
+        rates = [group["max_lr"] for group in loading.param_groups]
+        expect(rates == [0.01, 0.05, 0.01], f"the rates are {rates}")
+
+
+def reloads_buckets(without):
+    """Three replicas, so that each of the small buckets is padded."""
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+
+    from megatron_ext.mcore.checkpoint import tensors
+    from megatron_ext.mcore.model.chunks import unwrap
+
+    workarounds.applied.add(without)
+    world = mx.initialize(mx.Layout())
+    ddp = DistributedDataParallelConfig(use_distributed_optimizer=True, overlap_grad_reduce=True, bucket_size=5000)
+    bare = unwrap(mx.build_gpt(world, **MODEL, backend="local")[0])
+    model = [DistributedDataParallel(bare.config, ddp, bare)]
+    optimizer = mx.build_optimizer(model, lr=1e-2)
+    before = [each.clone() for each in bare.parameters()]
+    snapshot = tensors.snapshot(world, model, {"only": optimizer})
+    tensors.write(snapshot, Path.cwd())
+    tensors.TensorReader(world, Path.cwd()).load_optimizer(optimizer, model, snapshot.counters["only"])
+    expect(all(map(torch.equal, before, bare.parameters())), "other weights came back")
+
+
+def reduces_strided(without):
+    from megatron.core import tensor_parallel
+
+    workarounds.applied.add(without)
+    mx.initialize(mx.Layout(tensor=2))
+    total = tensor_parallel.reduce_from_tensor_model_parallel_region(torch.ones(2, 3).T)
+    expect((total == 2).all(), "the sum is that of one rank")
+
+
+def router_in_bf16(without, **options):
+    from megatron_ext.mcore.model.chunks import unwrap
+
+    workarounds.applied.add(without)
+    model = mx.build_gpt(mx.initialize(mx.Layout()), **MODEL, num_moe_experts=4, bf16=True, **options)
+    return unwrap(model[0]).decoder.layers[0].mlp.router
+
+
+def ranks_close_scores(without):
+    router = router_in_bf16(without, moe_router_score_function="sigmoid")
+    logits = torch.tensor([[[7, 8, 9, 10]], [[10, 9, 8, 7]]], dtype=torch.bfloat16)
+    _, chosen = router.routing(logits)
+    expect(chosen.int().tolist() == [[0, 0, 1, 1], [1, 1, 0, 0]], "worse experts were chosen")
+
+
+def counts_tokens(without):
+    router = router_in_bf16(without, moe_router_load_balancing_type="global_aux_loss", moe_aux_loss_coeff=0.1)
+    router(torch.ones(257, 1, 32, dtype=torch.bfloat16))
+    expect(router.global_tokens_per_expert.max().item() == 257, "the count is rounded")
+
+
+def balances_alike(ranks, layout, microbatches, options, without):
+    """As one rank does that takes one sample at a time."""
+    options = {"num_layers": 1, "num_moe_experts": 4, "moe_aux_loss_coeff": 0.5, "moe_z_loss_coeff": 0.1} | options
+    results = run_on_ranks(on_layout, ranks, layout, microbatches, options, None, without)
+    error = relative_error(results, run_on_ranks(on_layout, 1, mx.Layout(), rows(), options)[0])
+    expect(error < 1e-5, f"the gradients are off by {error:.2g}")
+
+
+PER_TOKEN = {"calculate_per_token_loss": True}
+BY_SEQUENCE = {"moe_router_load_balancing_type": "seq_aux_loss"}
+PACKED = [row | {"cu_seqlens": torch.tensor([[0, 16]], dtype=torch.int32)} for row in rows()]
+
+
 @dataclass
 class Case:
     """A job, given the name of the work-around to go without; and the error that it then raises."""
@@ -136,6 +213,26 @@ CASES = {
     "shared_adam_step": Case(reloads, WrongResult, "another step"),
     "distributed_adam_load": Case(reloads, KeyError, "(?s)'step'.*in _set_main_param_and_optimizer_states"),
     "checkpoint_writer_processes": Case(reloads, WrongResult, "helper process"),
+    "groups_mixed_up_on_load": Case(partial(run_on_ranks, reloads_groups, 1), WrongResult, r"\[0.05, 0.05, 0.01\]"),
+    "state_shifted_by_bucket_padding": Case(
+        partial(run_on_ranks, reloads_buckets, 3), mx.ResumeError, "does not belong to the weights"
+    ),
+    "strided_tensor_not_reduced": Case(partial(run_on_ranks, reduces_strided, 2), WrongResult, "one rank"),
+    "router_scores_in_16_bits": Case(partial(run_on_ranks, ranks_close_scores, 1), WrongResult, "worse experts"),
+    "token_counts_in_16_bits": Case(partial(run_on_ranks, counts_tokens, 1), WrongResult, "rounded"),
+    "per_token_auxiliary_losses": Case(
+        partial(balances_alike, 2, mx.Layout(tensor=2, sequence_parallel=True), rows(), PER_TOKEN),
+        WrongResult,
+        "gradients",
+    ),
+    "per_token_sequence_loss": Case(
+        partial(balances_alike, 1, mx.Layout(), in_batches(rows(), 2), PER_TOKEN | BY_SEQUENCE),
+        WrongResult,
+        "gradients",
+    ),
+    "sequence_loss_of_packed_rows": Case(
+        partial(balances_alike, 1, mx.Layout(), in_batches(PACKED, 2), BY_SEQUENCE), WrongResult, "gradients"
+    ),
     "router_without_te": Case(moe, NameError, "te_general_gemm"),
     "sequence_parallel_torch_norm": Case(
         lambda without: run_on_ranks(marks_norms, 1, without), AssertionError, "sequence parallel not supported"

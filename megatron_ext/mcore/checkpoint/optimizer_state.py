@@ -13,7 +13,7 @@ from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig
 
 from megatron_ext.mcore.model.chunks import Chunk, checkpoint_metadata, sharded_weights
 from megatron_ext.mcore.optim.optimizer import members
-from megatron_ext.mcore.runtime.workarounds import fill_adam_state, is_torch_adam
+from megatron_ext.mcore.runtime.workarounds.optimizers import fill_adam_state, is_torch_adam
 from megatron_ext.parallel import World
 from megatron_ext.runfolder.manifest import OptimizerCounters
 

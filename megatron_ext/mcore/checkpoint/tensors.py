@@ -27,10 +27,14 @@ from megatron_ext.errors import Error, ResumeError, TrainingError
 from megatron_ext.mcore.checkpoint import optimizer_state
 from megatron_ext.mcore.checkpoint.table_of_contents import stored_shapes
 from megatron_ext.mcore.model.chunks import Chunk, gather_weights, unwrap
+from megatron_ext.mcore.optim.main_weights import Weight, distributed_weights
 from megatron_ext.parallel import World
 from megatron_ext.runfolder.manifest import OptimizerCounters
 
 _MAIN_WEIGHTS = re.compile(r"optimizer\.state\.(?:fp32_param|param)\.(.*)")
+_SAMPLE = 256  # the elements of each main weight that are compared with the model's
+_ROUNDING = 0.05  # their relative distance is far below this in any precision
+_UNDERFLOW = 1e-5  # fp16 rounds the smallest weights to 0
 
 
 @dataclass(frozen=True)
@@ -89,10 +93,27 @@ class TensorReader:
             }
             self._find_main_weights(wanted)
             loaded = self._read(wanted)
+            weights = [weight for member in members.values() for weight in distributed_weights(member)]
+            samples = [weight.part.detach()[:_SAMPLE].to(torch.float32, copy=True) for weight in weights]
             for key, member in members.items():
                 with torch.no_grad():
                     member.load_state_dict(loaded[key])
                 optimizer_state.restore_counters(self._world, member, counters)
+        with self._world.together():
+            self._check_main_weights(weights, samples)
+
+    def _check_main_weights(self, weights: list[Weight], of_model: list[torch.Tensor]) -> None:
+        """Find a state that was saved without the work-around `state_shifted_by_bucket_padding`."""
+        misfits = []
+        for weight, sample in zip(weights, of_model, strict=True):
+            distance = (weight.main.detach()[:_SAMPLE] - sample).norm()
+            misfits.append(distance > _ROUNDING * sample.norm() + _UNDERFLOW)
+        if misfits and torch.stack(misfits).any():
+            raise ResumeError(
+                f"the optimizer's state in {self._folder} does not belong to the weights there. Megatron up to 0.20 "
+                "could save it shifted, with the distributed optimizer and overlap_grad_reduce. The weights are "
+                "intact: begin a new run from them with finetune (--finetune --load)."
+            )
 
     def _find_main_weights(self, state: ShardedStateDict) -> None:
         """The fp32 weights have another name with the distributed optimizer, and in plain fp32 they are the model's."""

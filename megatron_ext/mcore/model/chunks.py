@@ -40,8 +40,12 @@ def is_wrapped(chunk: Chunk) -> bool:
 
 
 def check_wrapped(chunks: list[Chunk]) -> None:
+    """Refuse a bare model. One that has no `config` gets that of its wrapper."""
     if not chunks or not all(map(is_wrapped, chunks)):
         raise ConfigError("each chunk of the model must be wrapped in Megatron's DistributedDataParallel.")
+    for chunk in chunks:
+        if not hasattr(unwrap(chunk), "config"):
+            unwrap(chunk).config = chunk.config
 
 
 def set_training(chunks: list[Chunk], training: bool) -> None:

@@ -8,12 +8,22 @@ from megatron.core.transformer import TransformerConfig
 
 from megatron_ext.errors import ConfigError, whole
 from megatron_ext.layout import Layout, check_multiple
+from megatron_ext.mcore import VERSION, arguments
+from megatron_ext.mcore.arguments import Need
+from megatron_ext.options import Range
 
 Fields: TypeAlias = Mapping[str, Any]
 """Fields of `TransformerConfig` by name. Which there are depends on Megatron's version."""
 
 # Each needs a part in the model or the loop that only Megatron's own scripts add.
-_NOT_BUILT = ("fp4", "qk_clip", "mtp_num_layers", "multi_latent_attention")
+_NOT_BUILT = ("fp4", "qk_clip", "mtp_num_layers", "multi_latent_attention", "experimental_attention_variant", "use_mup")
+
+_RANGES = {
+    "layernorm_epsilon|(embedding_)?init_method_std|moe_(aux|z)_loss_coeff|moe_router_bias_update_rate": Range(0),
+    "moe_expert_capacity_factor|softmax_scale|moe_router_topk_scaling_factor": Range(above=0),
+    "(hidden|attention)_dropout|moe_input_jitter_eps": Range(0, below=1),
+}
+_SIZES = ("kv_channels", "ffn_hidden_size", "num_query_groups", "moe_ffn_hidden_size", "moe_router_topk")
 
 
 def make_config(layout: Layout, backend: str, swiglu: bool, given: Fields) -> TransformerConfig:
@@ -27,6 +37,9 @@ def make_config(layout: Layout, backend: str, swiglu: bool, given: Fields) -> Tr
     except (AssertionError, ValueError, TypeError) as error:
         raise ConfigError(f"Megatron refuses the model's settings: {error}") from None
     _check_resolved(layout, config)
+    if config.num_moe_experts:
+        _check_experts(layout, config)
+    arguments.warn_of_idle(arguments.changed(given, TransformerConfig), _needs(backend, config))
     return config
 
 
@@ -77,6 +90,10 @@ def _check_given(layout: Layout, given: Fields) -> None:
     for name in _NOT_BUILT:
         if given.get(name):
             raise ConfigError(f"build_gpt does not support {name}. Use a stock Megatron script, with adapt().")
+    arguments.check_numbers(given, _RANGES)
+    for name in _SIZES:
+        if given.get(name) is not None:
+            whole(name, given[name])
     layers = given["num_layers"]
     if given.get("num_layers_in_first_pipeline_stage") or given.get("num_layers_in_last_pipeline_stage"):
         layers = None  # Megatron checks an uneven pipeline itself
@@ -91,13 +108,65 @@ def _check_given(layout: Layout, given: Fields) -> None:
 
 
 def _check_resolved(layout: Layout, config: TransformerConfig) -> None:
-    for name in ("hidden_dropout", "attention_dropout"):
-        if not 0 <= getattr(config, name) < 1:
-            raise ConfigError(f"{name} must be from 0 to below 1, not {getattr(config, name)}.")
-    if config.num_moe_experts and not 1 <= config.moe_router_topk <= config.num_moe_experts:
-        raise ConfigError(f"moe_router_topk is {config.moe_router_topk}; there are {config.num_moe_experts} experts.")
+    if config.fp32_residual_connection and config.params_dtype != torch.float32:
+        if VERSION < (0, 17):
+            raise ConfigError("fp32_residual_connection needs megatron-core 0.17: before, layers round it to 16 bits.")
+        if config.transformer_impl == "local":
+            raise ConfigError("fp32_residual_connection needs Transformer Engine's norms in a 16-bit model.")
     check_multiple(config.ffn_hidden_size, "ffn_hidden_size", layout.tensor, "the tensor-parallel size")
     if config.recompute_granularity == "full" and config.recompute_method == "uniform":
         layers_in_chunk = config.num_layers // (layout.pipeline * layout.virtual)
         group_size = whole("recompute_num_layers", config.recompute_num_layers)
         check_multiple(layers_in_chunk, "a chunk's layer count", group_size, "recompute_num_layers")
+
+
+def _check_experts(layout: Layout, config: TransformerConfig) -> None:
+    if not 1 <= config.moe_router_topk <= config.num_moe_experts:
+        raise ConfigError(f"moe_router_topk is {config.moe_router_topk}; there are {config.num_moe_experts} experts.")
+    if config.expert_tensor_parallel_size != layout.tensor:
+        raise ConfigError(f"expert_tensor_parallel_size must be the Layout's tensor-parallel size, {layout.tensor}.")
+    if config.moe_router_load_balancing_type == "sinkhorn" and config.moe_aux_loss_coeff:
+        raise ConfigError(
+            f"sinkhorn balances the experts without a loss, so moe_aux_loss_coeff must be 0, not "
+            f"{config.moe_aux_loss_coeff}. Leave it out, or use the balancing type 'aux_loss'."
+        )
+
+
+def _needs(backend: str, config: TransformerConfig) -> list[Need]:
+    """The settings that Megatron accepts and then passes over, unless something else is there."""
+    balancing = config.moe_router_load_balancing_type
+    has_balancing_loss = "aux_loss" in str(balancing)  # one name, or a list of names
+    return [
+        Need("moe_.*|expert_tensor_parallel_size", "num_moe_experts", config.num_moe_experts),
+        Need("moe_aux_loss_coeff", "a moe_router_load_balancing_type that is a loss", has_balancing_loss),
+        Need(
+            "moe_router_load_balancing_type",
+            "a moe_aux_loss_coeff above 0",
+            config.moe_aux_loss_coeff or not has_balancing_loss,
+        ),
+        Need(
+            "moe_router_(pre_softmax|score_function|topk_scaling_factor|num_groups|group_topk|enable_expert_bias)",
+            "top-k routing, which sinkhorn replaces",
+            balancing != "sinkhorn",
+        ),
+        Need("moe_router_pre_softmax", "the score function 'softmax'", config.moe_router_score_function == "softmax"),
+        Need("moe_router_num_groups", "moe_router_group_topk", config.moe_router_group_topk),
+        Need("moe_router_bias_update_rate", "moe_router_enable_expert_bias", config.moe_router_enable_expert_bias),
+        Need("moe_token_drop_policy", "moe_expert_capacity_factor", config.moe_expert_capacity_factor),
+        Need("moe_shared_expert_.*", "moe_shared_expert_intermediate_size", config.moe_shared_expert_intermediate_size),
+        Need("recompute_(method|num_layers)", "recompute_granularity='full'", config.recompute_granularity == "full"),
+        Need("recompute_modules", "recompute_granularity='selective'", config.recompute_granularity == "selective"),
+        Need("fp8_.*|first_last_layers_bf16|num_layers_at_(start|end)_in_bf16|tp_only_amax_red", "fp8", config.fp8),
+        Need("glu_linear_offset|activation_func_clamp_value", "a gated MLP", config.gated_linear_unit),
+        Need("window_attn_skip_freq", "window_size", config.window_size),
+        Need(
+            "attention_backend|persist_layer_norm|memory_efficient_layer_norm|log_max_attention_logit|tp_comm_.*",
+            "the back end 'te'",
+            backend == "te",
+        ),
+        Need(
+            "masked_softmax_fusion|(fp4|qk_clip|mtp|mup|mamba|dsa|csa|gdn|gdp|linear|mrope|inference)_.*",
+            "a model that only stock scripts build",
+            False,
+        ),
+    ]

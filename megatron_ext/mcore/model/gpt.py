@@ -1,8 +1,11 @@
 """`build_gpt`: Megatron's GPT model for this rank, wrapped in Megatron's DDP."""
 
 import dataclasses
+import inspect
 from typing import Any, Literal, get_args
 
+import torch
+from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
@@ -10,14 +13,18 @@ from megatron.core.transformer.module import Float16Module
 
 from megatron_ext.errors import ConfigError, one_of, whole
 from megatron_ext.layout import check_multiple
-from megatron_ext.mcore.model.chunks import Chunk
-from megatron_ext.mcore.model.config import make_config
+from megatron_ext.mcore import arguments
+from megatron_ext.mcore.arguments import Need
+from megatron_ext.mcore.model.chunks import Chunk, sharded_weights
+from megatron_ext.mcore.model.config import Fields, make_config
 from megatron_ext.mcore.model.initial_weights import draw_weights
 from megatron_ext.mcore.runtime import backend as backends
+from megatron_ext.options import Range
 from megatron_ext.parallel import World
 
 Positions = Literal["learned_absolute", "rope", "none"]
 _OWN_INITIALISATION = {"init_method", "output_layer_init_method", "embedding_init_method"}
+_ROPE_RANGES = {"rotary_base|rope_scaling_factor": Range(above=0), "rotary_percent": Range(0)}
 
 
 def build_gpt(
@@ -80,7 +87,12 @@ def build_gpt(
         "num_attention_heads": whole("num_attention_heads", num_attention_heads),
     }
     config = make_config(layout, chosen, swiglu, sizes | transformer_config)
-    _check_rope(config, position_embedding_type, rotary_percent, rope_scaling_factor)
+    _check_rope(config, position_embedding_type, rotary_base, rotary_percent, rope_scaling_factor)
+    _warn_of_idle(
+        {"rotary_base": rotary_base, "rotary_percent": rotary_percent, "seed": whole("seed", seed, 0)},
+        transformer_config,
+        position_embedding_type,
+    )
     if overlap_param_gather and not (use_distributed_optimizer and overlap_grad_reduce):
         raise ConfigError("overlap_param_gather needs use_distributed_optimizer and overlap_grad_reduce.")
     ddp_config = DistributedDataParallelConfig(
@@ -111,7 +123,9 @@ def build_gpt(
         model.unpadded_vocab_size = vocab_size
         model.rotary_scaling = rope_scaling_factor or False
         if not _OWN_INITIALISATION & transformer_config.keys():
-            draw_weights(model, whole("seed", seed, 0))
+            draw_weights(model, seed)
+        if world.tensor_rank:
+            _mark_shards(model)
         chunks.append(_wrap(model, ddp_config, is_first_chunk=stage == 0))
     return chunks
 
@@ -125,13 +139,49 @@ def _pad_vocabulary(vocab_size: int, multiple: int, tensor_size: int) -> int:
     return padded
 
 
-def _check_rope(config: TransformerConfig, positions: Positions, percent: float, scaling: float | None) -> None:
+def _check_rope(
+    config: TransformerConfig, positions: Positions, base: int, percent: float, scaling: float | None
+) -> None:
+    arguments.check_numbers(
+        {"rotary_base": base, "rotary_percent": percent, "rope_scaling_factor": scaling}, _ROPE_RANGES
+    )
     if positions == "rope" and int(config.kv_channels * percent) % 2:
         raise ConfigError(
             f"rope turns pairs, so rotary_percent of a head's {config.kv_channels} channels must be even."
         )
+    if positions == "rope" and not 0 < percent <= 1:
+        arguments.warn(f"rotary_percent is a fraction, and {percent} turns {'all' if percent else 'no'} channels.")
     if scaling is not None and not (positions == "rope" and scaling >= 1):
         raise ConfigError("rope_scaling_factor is 1 or more, and needs the position embedding 'rope'.")
+
+
+def _warn_of_idle(own: Fields, passed_on: Fields, positions: Positions) -> None:
+    """Of the settings whose effect depends on `build_gpt`'s own arguments. `make_config` sees to the rest."""
+    defaults = inspect.signature(build_gpt).parameters
+    names = [name for name, value in own.items() if value != defaults[name].default]
+    needs = [
+        Need("rotary_.*|apply_rope_fusion|no_rope_freq", "position_embedding_type='rope'", positions == "rope"),
+        Need("seed", "our initial weights; give it to initialize", not _OWN_INITIALISATION & passed_on.keys()),
+        Need(
+            "embedding_init_method_std",
+            "Megatron's embedding_init_method",
+            passed_on.get("embedding_init_method") is None,
+        ),
+    ]
+    arguments.warn_of_idle(names + arguments.changed(passed_on, TransformerConfig), needs)
+
+
+def _mark_shards(model: GPTModel) -> None:
+    """Have the gradient norm count each weight of which this rank has another part than tensor rank 0.
+
+    Megatron up to 0.18 leaves the mark off Transformer Engine's grouped experts, and 0.16 off all weights that it did
+    not initialise. The norm is then too small, and clipping too weak.
+    """
+    for entry in nested_values(sharded_weights(model)):
+        if isinstance(entry.data, torch.nn.Parameter) and isinstance(entry.replica_id, tuple):
+            _, copies_before_in_tensor_group, _ = entry.replica_id
+            if not copies_before_in_tensor_group:
+                vars(entry.data)["tensor_model_parallel"] = True
 
 
 def _wrap(model: GPTModel, ddp_config: DistributedDataParallelConfig, is_first_chunk: bool) -> Chunk:

@@ -18,8 +18,8 @@ from megatron_ext.errors import ConfigError
 _QUERIES_IN_A_BAND = 128  # it fixes the order of dropout's random draws: another value changes a resumed run's losses
 
 
-def packed_params(ends: torch.Tensor, device: torch.device) -> PackedSeqParams:
-    """Megatron's description of documents laid end to end, from their boundaries on the host."""
+def packed_params(ends: torch.Tensor, device: torch.device, rows: int = 1) -> PackedSeqParams:
+    """Megatron's description of the documents of `rows` rows laid end to end, from their boundaries on the host."""
     lengths = ends.diff().tolist()
     ends_on_device = ends.to(device, torch.int32, non_blocking=True)
     params = PackedSeqParams(
@@ -30,6 +30,7 @@ def packed_params(ends: torch.Tensor, device: torch.device) -> PackedSeqParams:
         max_seqlen_kv=max(lengths),
     )
     params.host_lengths = lengths  # saves each layer a synchronisation
+    params.rows = rows  # for seq_aux_loss
     return params
 
 
@@ -55,9 +56,14 @@ class Attention(torch.nn.Module):
         **_: object,
     ) -> None:
         super().__init__()
-        supported = {"window_size": None, "softmax_type": "vanilla", "context_parallel_size": 1}
+        supported = {
+            "window_size": None,
+            "softmax_type": "vanilla",
+            "attn_logit_softcapping": None,
+            "context_parallel_size": 1,
+        }
         for option, value in supported.items():
-            if getattr(config, option) != value:
+            if getattr(config, option, value) != value:
                 raise ConfigError(f"{option}={getattr(config, option)!r} needs Transformer Engine's attention.")
         if attention_dropout is None:
             attention_dropout = config.attention_dropout

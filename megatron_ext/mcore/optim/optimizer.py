@@ -6,17 +6,16 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import MegatronOptimizer, get_megatron_optimizer
 from megatron.core.optimizer.grad_scaler import MegatronGradScaler
 from megatron.core.transformer.module import MegatronModule
 
-from megatron_ext.errors import ConfigError, one_of
+from megatron_ext.errors import ConfigError
 from megatron_ext.mcore.model.chunks import as_list, check_wrapped, named_parameters, unwrap
+from megatron_ext.mcore.optim import main_weights, settings
+from megatron_ext.mcore.runtime import backend
 from megatron_ext.parallel import World
 from megatron_ext.step.policy import DEFAULT_NAME, StepPolicy, Update
-
-_KINDS = ("adam", "sgd")  # those whose state our checkpoints know
-_DISTRIBUTED_KINDS = ("adam",)
 
 
 def build_optimizer(
@@ -37,49 +36,34 @@ def build_optimizer(
             `weight_decay`.
 
     Returns:
-        The optimizer. In fp16, the model's loss is scaled by its loss scale from now on.
+        The optimizer. In fp16, the model's loss is scaled by its loss scale from now on. Weights that are copied into
+        the model later are the ones that it trains.
     """
     chunks = as_list(model)
     check_wrapped(chunks)
-    optimizer_config.setdefault("min_lr", 0.0)
-    from_model = _settings_from_model(chunks[0])
-    _check_settings(lr, optimizer_config, from_model)
-    if parameters is not None and from_model["use_distributed_optimizer"]:
+    backend.check_optimizer_library()
+    config = settings.make_config(chunks[0], lr, optimizer_config)
+    if parameters is not None and config.use_distributed_optimizer:
         raise ConfigError(
             "the distributed optimizer owns whole gradient buffers, so it cannot take some parameters only."
         )
     with _hiding(_left_out(chunks, parameters)):
+        _check_something_trains(chunks)
         try:
-            optimizer = get_megatron_optimizer(OptimizerConfig(lr=lr, **from_model, **optimizer_config), chunks)
+            optimizer = get_megatron_optimizer(config, chunks)
         except (AssertionError, ValueError, TypeError) as error:
             raise ConfigError(f"Megatron refuses the optimizer's settings: {error}") from None
-    connect_loss_scale(chunks, {DEFAULT_NAME: optimizer})
+    connect(chunks, {DEFAULT_NAME: optimizer})
     return optimizer
 
 
-def _settings_from_model(chunk: MegatronModule) -> dict[str, object]:
-    """The fields of `OptimizerConfig` that must agree with how the model was built."""
-    config = unwrap(chunk).config
-    return {
-        "bf16": config.bf16,
-        "fp16": config.fp16,
-        "params_dtype": config.params_dtype,
-        "use_distributed_optimizer": chunk.ddp_config.use_distributed_optimizer,
-        "overlap_param_gather": chunk.ddp_config.overlap_param_gather,
-    }
-
-
-def _check_settings(lr: float, given: Mapping[str, Any], from_model: Mapping[str, object]) -> None:
-    kind = given.get("optimizer", "adam")
-    if from_model["use_distributed_optimizer"]:
-        one_of("optimizer", kind, _DISTRIBUTED_KINDS)
-    else:
-        one_of("optimizer", kind, _KINDS)
-    if not 0 <= given["min_lr"] <= lr < math.inf:
-        raise ConfigError(f"lr must be finite, and min_lr between 0 and lr; got {lr} and {given['min_lr']}.")
-    given_twice = from_model.keys() & given.keys()
-    if given_twice:
-        raise ConfigError(f"{min(given_twice)} comes from the model. Give it to build_gpt.")
+def _check_something_trains(chunks: Sequence[MegatronModule]) -> None:
+    """A collective, since a pipeline stage may well have nothing to train."""
+    parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
+    trainable = torch.tensor(sum(each.requires_grad for each in parameters), device=torch.cuda.current_device())
+    torch.distributed.all_reduce(trainable)
+    if not trainable:
+        raise ConfigError("the optimizer would train nothing: all parameters are frozen, or `parameters` picks none.")
 
 
 def _left_out(chunks: Sequence[MegatronModule], is_chosen: Callable[[str], bool] | None) -> list[torch.Tensor]:
@@ -123,8 +107,9 @@ def check_usable(optimizers: Mapping[str, MegatronOptimizer], saved: bool) -> No
                 f"the Trainer needs one of Megatron's optimizers, as from build_optimizer, not a "
                 f"{type(optimizer).__name__}. For plain torch modules and optimizers, there is train_step."
             )
+        settings.warn_of_settings_for_megatrons_step(members(optimizer)[0].config)
         for member in members(optimizer):
-            if saved and (member.config.optimizer not in _KINDS or member.config.optimizer_cpu_offload):
+            if saved and (member.config.optimizer not in settings.KINDS or member.config.optimizer_cpu_offload):
                 raise ConfigError("checkpoints hold the state of Adam or SGD, without optimizer_cpu_offload.")
             for weight in _trained_weights(member):
                 owner = owners.setdefault(id(weight), name)
@@ -152,7 +137,15 @@ def _grad_scalers(optimizers: Mapping[str, MegatronOptimizer]) -> list[MegatronG
     return scalers
 
 
-def connect_loss_scale(chunks: Sequence[MegatronModule], optimizers: Mapping[str, MegatronOptimizer]) -> None:
+def connect(chunks: Sequence[MegatronModule], optimizers: Mapping[str, MegatronOptimizer]) -> None:
+    """Have the optimizers follow the model's weights, and the model their loss scale. It may be called again."""
+    for optimizer in optimizers.values():
+        for member in members(optimizer):
+            main_weights.follow_model(member)
+    _connect_loss_scale(chunks, optimizers)
+
+
+def _connect_loss_scale(chunks: Sequence[MegatronModule], optimizers: Mapping[str, MegatronOptimizer]) -> None:
     """Have Megatron's schedules multiply the loss by the optimizers' loss scale, if they have one."""
     scalers = _grad_scalers(optimizers)
     if not scalers:

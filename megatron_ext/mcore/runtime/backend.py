@@ -1,6 +1,7 @@
 """Which layers a model is built from: Transformer Engine's, or local ones."""
 
 import copy
+import importlib
 import sys
 from typing import Literal, TypeAlias
 
@@ -12,6 +13,7 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron_ext import installs
 from megatron_ext.errors import ConfigError, one_of
 from megatron_ext.mcore.model import layers
+from megatron_ext.mcore.model.chunks import Chunk, unwrap
 
 Backend: TypeAlias = Literal["te", "local"]
 BACKENDS = ("auto", "te", "local")
@@ -51,6 +53,32 @@ def _needs_transformer_engine(feature: str) -> ConfigError:
 def describe(chosen: str) -> str:
     """For the log: the back end, and the libraries that its norms and its optimizer come from."""
     return f"back end {chosen} (norms from {_norm_library(chosen)}, optimizer from {_optimizer_library()})"
+
+
+def describe_model(chunks: list[Chunk]) -> str:
+    """The same for a model that is built, perhaps by the user and from the layers of neither back end."""
+    kinds = {type(module) for chunk in chunks for module in chunk.modules()}
+    if layers.Attention in kinds:
+        return describe("local")
+    if any("transformer_engine" in kind.__module__ for kind in kinds):
+        return describe("te")
+    return f"the script's own {type(unwrap(chunks[0])).__name__} (optimizer from {_optimizer_library()})"
+
+
+def lacks_optimizer_kernels() -> bool:
+    """Whether Megatron has taken Apex's optimizers, and these cannot run."""
+    if has_transformer_engine() or not has_apex():
+        return False
+    try:
+        importlib.import_module("amp_C")
+    except ImportError:
+        return True
+    return False
+
+
+def check_optimizer_library() -> None:
+    if lacks_optimizer_kernels():
+        raise ConfigError(installs.APEX_WITHOUT_EXTENSIONS)
 
 
 def _norm_library(chosen: str) -> str:

@@ -16,6 +16,7 @@ from megatron_ext import installs, parallel
 from megatron_ext.data.permutation import derive
 from megatron_ext.errors import ConfigError, whole
 from megatron_ext.layout import Layout
+from megatron_ext.mcore import arguments
 from megatron_ext.mcore.runtime import backend, workarounds
 from megatron_ext.mcore.runtime import cpu as cpu_mode
 from megatron_ext.parallel import World
@@ -69,6 +70,8 @@ def initialize(layout: Layout, *, cpu: bool | None = None, timeout_minutes: floa
     device = _use_cpu() if cpu else _use_gpu()
     if not dist.is_initialized():
         _join_process_group(device, timedelta(minutes=timeout_minutes))
+    if backend.lacks_optimizer_kernels():
+        arguments.warn(installs.APEX_WITHOUT_EXTENSIONS)  # a loop with torch's optimizers can still run
     _make_megatrons_groups(layout, timeout_minutes)
     world = World(
         layout=layout,

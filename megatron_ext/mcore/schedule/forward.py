@@ -62,7 +62,7 @@ def _run_packed(model: MegatronModule, batch: Batch, labels: torch.Tensor | None
         _as_one_row(batch.get("position_ids")),
         None,
         labels=_as_one_row(labels),
-        packed_seq_params=packed_params(document_ends(batch), tokens.device),
+        packed_seq_params=packed_params(document_ends(batch), tokens.device, rows=len(tokens)),
     )
     if unwrap(model).post_process:
         return output.view(*tokens.shape, *output.shape[2:]).clone()

@@ -1,4 +1,4 @@
-"""What a step needs for a mixture of experts: its token count in advance, and the balancing loss as a metric.
+"""What a step needs for a mixture of experts: its token count in advance, and the auxiliary losses as metrics.
 
 Megatron's routers add their auxiliary losses to the gradient by themselves, already at the right scale. Multiplying
 the finished gradient, as `normalization` does for a dense model, would move that scale. So the tokens are counted
@@ -16,9 +16,9 @@ from megatron.core.transformer.moe import moe_utils
 
 from megatron_ext.mcore.schedule.microbatches import ChunkIterator, tokens_in
 from megatron_ext.parallel import World
-from megatron_ext.step.metric_sums import MetricSums, Scalar
+from megatron_ext.step.metric_sums import MetricSums, Scalar, WeightedSum
 
-_BALANCING_LOSS = "load_balancing_loss"
+_AUXILIARY_LOSSES = ("load_balancing_loss", "seq_load_balancing_loss", "global_load_balancing_loss", "z_loss")
 
 
 def has_auxiliary_losses(config: TransformerConfig) -> bool:
@@ -52,15 +52,27 @@ def mean_over_replicas(world: World, tokens: Scalar) -> torch.Tensor:
     return share
 
 
-def record_balancing_loss(world: World, sums: MetricSums, num_microbatches: int) -> None:
-    """Move the balancing loss from Megatron's tracker to the step's sums, as a mean over layers and microbatches."""
+def record_auxiliary_losses(world: World, sums: MetricSums, num_microbatches: int) -> None:
+    """Move the routers' losses from Megatron's tracker to the step's sums, as means over layers and microbatches."""
+    # Ranks that share the tokens of a balancing loss each hold a part of it, so only one of them counts the layer.
+    is_first_of_replica = world.tensor_rank == 0 and world.context_rank == 0
+    counts_layers = {
+        "load_balancing_loss": is_first_of_replica,
+        "seq_load_balancing_loss": is_first_of_replica,
+        "global_load_balancing_loss": is_first_of_replica and world.data_rank == 0,
+        "z_loss": True,
+    }
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # newer versions call the tracker's two functions deprecated
-        entry = moe_utils.get_moe_layer_wise_logging_tracker().get(_BALANCING_LOSS)
-        if entry:
-            by_layer = entry["values"]  # summed over microbatches; 0 for dense layers and those of other stages
-            # Tensor- and context-parallel ranks each hold a part of a layer's loss, so only one counts the layer.
-            counts_layers = world.tensor_rank == 0 and world.context_rank == 0
-            terms = (by_layer != 0).sum() * num_microbatches * counts_layers
-            sums.add(_BALANCING_LOSS, by_layer.sum(), terms)
+        for name, entry in moe_utils.get_moe_layer_wise_logging_tracker().items():
+            if name in _AUXILIARY_LOSSES:
+                by_layer = entry["values"]  # summed over microbatches; 0 for dense layers and those of other stages
+                sums.add(name, by_layer.sum(), (by_layer != 0).sum() * num_microbatches * counts_layers[name])
         moe_utils.clear_aux_losses_tracker()
+
+
+def drop_absent_losses(totals: dict[str, WeightedSum]) -> None:
+    """The tracker keeps the names of earlier steps, but routers compute no loss in an evaluation."""
+    for name in _AUXILIARY_LOSSES:
+        if name in totals and not totals[name].weight:
+            del totals[name]

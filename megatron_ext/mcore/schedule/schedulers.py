@@ -20,6 +20,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
 
 from megatron_ext.errors import ConfigError, whole
+from megatron_ext.mcore.model import own
 from megatron_ext.mcore.model.chunks import as_list, is_wrapped, unwrap
 from megatron_ext.mcore.schedule import calculator, moe
 from megatron_ext.mcore.schedule.forward import ForwardStep, gpt_forward_step
@@ -55,7 +56,7 @@ class StepOutput:
         loss: The mean over all unmasked tokens of the global batch; NaN if there are none, and None without
             `return_loss`.
         tokens: How many tokens that mean is over.
-        metrics: The mean of each metric of the loss function, and an MoE model's `load_balancing_loss`.
+        metrics: The mean of each metric of the loss function, and in training the auxiliary losses of an MoE model.
         outputs: With `return_output_label`, on the last stage: the output of each microbatch. Otherwise empty.
         labels: The labels that go with `outputs`; None for a microbatch that shows none.
     """
@@ -105,6 +106,10 @@ class Scheduler:
         self.seq_length = seq_length
         self.data_process_func = data_process_func
         self._check_settings()
+        for chunk in self.chunks:
+            own.complete(chunk, world.layout.pipeline)
+            if forward_step is None:
+                own.check_takes_gpt_arguments(chunk)
         self.config: TransformerConfig = unwrap(self.chunks[0]).config
         self._sums = MetricSums(world.device)
         self._reports_loss = world.is_last_stage and world.tensor_rank == 0  # its tensor-parallel peers hold copies
@@ -289,10 +294,12 @@ class Scheduler:
     def _reduce_sums(self, normalizer: LossNormalizer, num_microbatches: int) -> dict[str, WeightedSum]:
         """The loss and the metrics, summed over all ranks and brought to the host."""
         if self.config.num_moe_experts:
-            moe.record_balancing_loss(self.world, self._sums, num_microbatches)
+            moe.record_auxiliary_losses(self.world, self._sums, num_microbatches)
         normalizer.share_expectation(self._sums)  # its count of tokens travels with the sums, to save a collective
         totals = self._sums.reduce()
         normalizer.receive_expectation(totals)
+        if self.config.num_moe_experts:
+            moe.drop_absent_losses(totals)
         return totals
 
 

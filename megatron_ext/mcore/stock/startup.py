@@ -9,9 +9,9 @@ from megatron.core import num_microbatches_calculator
 from megatron_ext import installs
 from megatron_ext.errors import ConfigError
 from megatron_ext.mcore import SUPPORTED
-from megatron_ext.mcore.runtime import workarounds
+from megatron_ext.mcore.runtime import backend, workarounds
 from megatron_ext.mcore.schedule.calculator import Calculator
-from megatron_ext.mcore.stock import cpu_flags, modules, stops
+from megatron_ext.mcore.stock import cpu_flags, folders, modules, stops
 from megatron_ext.mcore.stock.hooks import HOOKS
 from megatron_ext.mcore.stock.settings import TrainSettings
 
@@ -56,7 +56,9 @@ def _check_hooks_exist() -> None:
 
 
 def _validate_args(original: Callable[..., Namespace], args: Namespace, *rest: Any, **options: Any) -> Namespace:
-    """Set the flags that we need, and hide the ramp from the check: 0.16 refuses one with --train-iters."""
+    """Add our checks and flags, and hide the ramp from Megatron's check: 0.16 refuses one with --train-iters."""
+    backend.check_optimizer_library()
+    folders.check(args)
     if installs.cpu_requested():
         cpu_flags.set_flags(args)
     stops.set_flags(args)

@@ -1,0 +1,57 @@
+"""Checks of the keywords that `build_gpt` and `build_optimizer` pass on. Megatron takes nearly any value."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping
+from numbers import Real
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from megatron_ext.errors import ConfigError
+from megatron_ext.messages import get_logger
+from megatron_ext.options import Range
+
+log = get_logger(__name__)
+
+
+class Need(NamedTuple):
+    """The settings whose names match `pattern` have an effect only with `what`."""
+
+    pattern: str
+    what: str
+    is_met: object
+
+
+def check_numbers(given: Mapping[str, object], ranges: Mapping[str, Range]) -> None:
+    """Refuse NaN anywhere, and anything but finite numbers in range for the names that match a key of `ranges`."""
+    for name, value in given.items():
+        allowed = next((each for pattern, each in ranges.items() if re.fullmatch(pattern, name)), None)
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, float) and math.isnan(item):
+                raise ConfigError(f"{name} must be a number, not nan.")
+            if allowed is None or item is None:
+                continue
+            if not isinstance(item, Real) or not math.isfinite(item) or float(item) not in allowed:
+                raise ConfigError(f"{name} must be a finite number {allowed}, not {item!r}.")
+
+
+def changed(given: Mapping[str, object], config_class: type) -> list[str]:
+    """The names in `given` whose values are not the defaults of that dataclass."""
+    defaults = {field.name: field.default for field in dataclasses.fields(config_class)}
+    return [name for name, value in given.items() if value is not None and value != defaults.get(name)]
+
+
+def warn_of_idle(names: list[str], needs: list[Need]) -> None:
+    """Warn of each of the settings `names` that lacks what it needs."""
+    for name in names:
+        unmet = [need for need in needs if not need.is_met and re.fullmatch(need.pattern, name)]
+        if unmet:
+            warn(f"{name} has no effect without {unmet[0].what}.")
+
+
+def warn(message: str) -> None:
+    """Once for the job, as all ranks have the same settings."""
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        log.warning(message)
