@@ -11,6 +11,7 @@ class Error(Exception):
     """Base class. The command line prints these without a traceback."""
 
     newer_format = False  # the file is from a later release, and must not be treated as damaged
+    temporary = False  # nothing is wrong with the settings or files, and the same command may succeed
 
 
 class ConfigError(Error, ValueError):

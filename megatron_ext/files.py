@@ -166,7 +166,7 @@ def locked(path: Path, busy: Error, *, shared: bool = False) -> Iterator[None]:
     finally:
         if descriptor in _held:
             _held.remove(descriptor)
-            if not shared:
+            if not shared and os.fstat(descriptor).st_size == 0:  # one with content, such as uv.lock, is not ours
                 with suppress(OSError):  # a file that nobody holds is no obstacle
                     path.unlink()
             os.close(descriptor)

@@ -11,7 +11,7 @@ from typing import Any
 from megatron_ext import __version__
 from megatron_ext.errors import Error, TrainingError
 from megatron_ext.options import Parser
-from megatron_ext.signals import FAILED, REFUSED
+from megatron_ext.signals import FAILED, REFUSED, STOPPED
 
 COMMANDS = {
     "demo": "preprocess, train, stop and resume a small GPT on CPU ranks",
@@ -61,6 +61,8 @@ def parse(command: str, words: Sequence[str]) -> Any:
 
 def status_of(error: BaseException) -> int:
     """The exit status that an error stands for."""
+    if isinstance(error, Error) and error.temporary:
+        return STOPPED
     if isinstance(error, Error) and not isinstance(error, TrainingError):
         return REFUSED
     return FAILED

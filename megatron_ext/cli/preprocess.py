@@ -1,14 +1,15 @@
 """megatron-ext preprocess"""
 
-import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from megatron_ext.corpus.prefixes import output_prefix
 from megatron_ext.errors import ConfigError
 from megatron_ext.launch import slurm
 from megatron_ext.launch.slurm_options import SlurmOptions
+from megatron_ext.messages import get_logger
 from megatron_ext.options import REQUIRED, NonNegativeInt, Options, PositiveInt, group, option, to_words
 from megatron_ext.options.fields import options_of
 from megatron_ext.preprocess.build import build_corpus, count_shares
@@ -47,6 +48,7 @@ class PreprocessOptions(Options):
     workers: PositiveInt | None = option(None, "the processes that tokenize, by default one a core", metavar="N")
     task: str | None = option(None, "do only share I, from 0, of N", metavar="I/N", one_of="stage")
     join: bool = option(False, "only join the finished shares", one_of="stage")
+    rebuild: bool = option(False, "make the corpus again even if it is up to date")
     shares: PositiveInt | None = option(
         None, "the size of the job array, by default one for each 4 GB and at most 256", metavar="N", needs="slurm"
     )
@@ -90,6 +92,7 @@ def run(options: PreprocessOptions) -> None:
         workers=options.workers,
         task=options.share(),
         join=options.join,
+        rebuild=options.rebuild,
         verbose=True,
     )
     if options.task:
@@ -105,7 +108,7 @@ def _print_summaries(summaries: list[Summary], prefix: str) -> None:
             f"{each.empty_documents:,} empty documents left out, {each.skipped_lines:,} lines skipped"
         )
     if summaries[0].skipped_lines:
-        with open(os.path.expanduser(prefix) + SKIPPED_SUFFIX, encoding="utf-8") as listing:
+        with open(output_prefix(prefix) + SKIPPED_SUFFIX, encoding="utf-8") as listing:
             print(f"The skipped lines are listed in {listing.name}; the first is {listing.readline()}", end="")
     if len(summaries) > 1 and any(each.empty_documents for each in summaries):
         print("Empty documents were left out key by key, so document numbers may differ between the pairs.")
@@ -115,12 +118,13 @@ def _submit(options: PreprocessOptions) -> None:
     """Submit the shares as a job array, and the join as a job that waits for it."""
     if options.task or options.join:
         raise ConfigError("--slurm runs the shares and the join itself; leave out --task and --join.")
-    files = list_files(options.input, print)
+    prefix = output_prefix(options.output_prefix)
+    files = list_files(options.input, get_logger(__name__).warning).files
     # A bad tokenizer is refused now, and one from the hub is fetched once and not by every share.
     load_tokenizer(TokenizerSpec(options.tokenizer, options.merge_file, engine=options.engine))
     words = ["preprocess", *to_words(options, leave_out={"shares", "dry_run", *options_of(SlurmOptions)})]
     slurm_job = replace(options.slurm_job, cpus_per_task=options.slurm_job.cpus_per_task or options.workers)
-    allocation = slurm_job.allocation("preprocess", Path(options.output_prefix + ".logs").absolute())
+    allocation = slurm_job.allocation("preprocess", Path(prefix + ".logs"))
     array_script = slurm.array_script(allocation, options.shares or count_shares(files), words)
     if options.dry_run:
         print(array_script)

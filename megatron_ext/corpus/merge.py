@@ -6,20 +6,25 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_ext.corpus import verify
+from megatron_ext.corpus import sidecar, verify
 from megatron_ext.corpus.format import DTYPE_CODES
 from megatron_ext.corpus.pair import Pair
+from megatron_ext.corpus.prefixes import output_prefix
 from megatron_ext.corpus.reader import Corpus, common_tokenizer
 from megatron_ext.corpus.writer import CorpusWriter
 from megatron_ext.errors import ConfigError, CorpusError
+from megatron_ext.messages import get_logger
+
+_log = get_logger(__name__)
 
 
 def open_corpora(names: Iterable[str]) -> list[Corpus]:
     """Each name is a prefix, or a folder that stands for all its corpora in the order of their names."""
     prefixes = []
     for name in names:
-        if os.path.isdir(name):
-            prefixes += _prefixes_in(name)
+        folder = name if os.path.isdir(name) else os.path.expanduser(name)
+        if os.path.isdir(folder):
+            prefixes += _prefixes_in(folder)
         else:
             prefixes.append(name)
     return [Corpus(prefix) for prefix in prefixes]
@@ -43,22 +48,35 @@ def merge(corpora: Sequence[Corpus], prefix: str, dtype: str | None = None) -> C
         prefix: Where to write.
         dtype: The type of the written tokens. The default holds those of every input.
     """
+    prefix = output_prefix(prefix)
     tokenizer = common_tokenizer(corpora)
     if not all(corpus.tokenizer for corpus in corpora):
         tokenizer = None
     eod_token = _common_end_token(corpora)
     for corpus in corpora:
-        if os.path.realpath(corpus.prefix + ".idx") == os.path.realpath(prefix + ".idx"):
-            raise ConfigError(f"{prefix} is both an input and the output. Use another output prefix.")
         if corpus.pair.header.has_modes:
             raise CorpusError(f"{corpus.prefix} is multimodal, and merging would lose its modes.")
     if dtype is None:
         dtype = _common_dtype(corpora)
+    _check_output(prefix, corpora)
     with CorpusWriter(prefix, dtype=dtype, eod_token=eod_token, tokenizer=tokenizer) as writer:
         for corpus in corpora:
             _append(corpus.pair, writer)
             corpus.close()
     return Corpus(prefix)
+
+
+def _check_output(prefix: str, inputs: Sequence[Corpus]) -> None:
+    """What is there may be replaced if it is a corpus, and none of the inputs."""
+    for suffix in (".bin", ".idx"):
+        if os.path.realpath(prefix + suffix) in {os.path.realpath(corpus.prefix + suffix) for corpus in inputs}:
+            raise ConfigError(f"{prefix} is both an input and the output. Use another output prefix.")
+    sidecar.refuse_later_version(prefix)
+    if not os.path.exists(prefix + ".bin"):
+        return
+    if not any(os.path.exists(prefix + suffix) for suffix in (".idx", ".idx.partial", sidecar.SUFFIX)):
+        raise CorpusError(f"{prefix}.bin exists and belongs to no corpus. Move it, or use another output prefix.")
+    _log.warning(f"{prefix} exists, and will be replaced when the merge ends.")
 
 
 def _common_end_token(corpora: Sequence[Corpus]) -> int | None:

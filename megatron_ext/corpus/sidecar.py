@@ -7,7 +7,7 @@ import msgspec
 import xxhash
 
 from megatron_ext.errors import CorpusError
-from megatron_ext.files import read_record, record_text
+from megatron_ext.files import naming, parse_record, read_record, record_text
 
 SUFFIX = ".meta.json"
 VERSION = 1
@@ -72,6 +72,19 @@ class Sidecar(msgspec.Struct, frozen=True, kw_only=True):
         if tokenizer is not None and not is_tokenizer_record(tokenizer):
             raise damaged
         return msgspec.structs.replace(sidecar, tokenizer=tokenizer)
+
+
+def refuse_later_version(prefix: str) -> None:
+    """Before a pair is replaced: one from a later release may hold what this one cannot write again."""
+    path = prefix + SUFFIX
+    try:
+        with naming(path), open(path, "rb") as file:
+            parse_record(file.read(), path, "sidecar", VERSION, CorpusError)
+    except FileNotFoundError:
+        pass
+    except CorpusError as error:
+        if error.newer_format:
+            raise
 
 
 def is_tokenizer_record(value: object) -> bool:

@@ -1,6 +1,5 @@
 """`CorpusWriter`: Megatron's .bin and .idx, in bounded memory, appearing whole or not at all."""
 
-import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
@@ -13,9 +12,10 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from megatron_ext.corpus import sidecar
 from megatron_ext.corpus.format import DTYPE_CODES, HEADER, MAGIC, VERSION
+from megatron_ext.corpus.prefixes import absolute_prefix
 from megatron_ext.corpus.sidecar import TokenizerRecord
 from megatron_ext.errors import ConfigError, CorpusError, whole
-from megatron_ext.files import StrPath, checksum, locked, sync
+from megatron_ext.files import StrPath, checksum, locked, naming, sync
 
 _SUFFIXES = (".bin", sidecar.SUFFIX, ".idx")  # in the order in which the files appear
 
@@ -50,7 +50,7 @@ class CorpusWriter:
         eod_token: int | None = None,
         tokenizer: TokenizerRecord | None = None,
     ) -> None:
-        self.prefix = os.path.abspath(prefix)
+        self.prefix = absolute_prefix(prefix)
         self.dtype = _writable_dtype(dtype)
         self._largest_allowed = int(np.iinfo(self.dtype).max)
         if eod_token is not None:
@@ -70,6 +70,7 @@ class CorpusWriter:
         self._largest_token = 0
         self._digest = xxhash.xxh3_128()
         self._closed = False
+        self._is_only_copy = False
         self._open_files()
 
     def _open_files(self) -> None:
@@ -79,8 +80,8 @@ class CorpusWriter:
         busy = CorpusError(f"another job is writing {self.prefix}. Wait for it, or use another prefix.")
         with ExitStack() as stack:
             stack.enter_context(locked(Path(self.prefix + ".writing"), busy))
-            for suffix in _SUFFIXES:
-                stack.callback(self._partial(suffix).unlink, missing_ok=True)
+            sidecar.refuse_later_version(self.prefix)
+            stack.callback(self._discard)
             self._data = stack.enter_context(self._partial(".bin").open("wb"))
             self._lengths = stack.enter_context(tempfile.TemporaryFile(dir=folder))
             self._sequence_counts = stack.enter_context(tempfile.TemporaryFile(dir=folder))
@@ -125,8 +126,12 @@ class CorpusWriter:
         """
         if len(lengths) and lengths.max() >= 2**31:
             raise CorpusError(f"{self.prefix}: a sequence of {lengths.max()} tokens is beyond the format's 2^31 - 1.")
-        self._lengths.write(lengths.astype("<i4").tobytes())
-        self._sequence_counts.write(sequence_counts.astype("<i4").tobytes())
+        try:
+            self._lengths.write(lengths.astype("<i4").tobytes())
+            self._sequence_counts.write(sequence_counts.astype("<i4").tobytes())
+        except OSError:
+            with naming(self.prefix + ".idx"):  # around the writes, it would slow every document
+                raise
         self.sequences += len(lengths)
         self.documents += len(sequence_counts)
 
@@ -135,9 +140,12 @@ class CorpusWriter:
         if self._closed:
             return
         try:
-            self._data.close()
-            self._write_index()
-            self._write_sidecar()
+            with naming(self._data.name):
+                self._data.close()
+            with naming(self._partial(".idx")):
+                self._write_index()
+            with naming(self._partial(sidecar.SUFFIX)):
+                self._write_sidecar()
             self._publish()
         finally:
             self.abort()
@@ -159,6 +167,11 @@ class CorpusWriter:
 
     def _partial(self, suffix: str) -> Path:
         return Path(f"{self.prefix}{suffix}.partial")
+
+    def _discard(self) -> None:
+        if not self._is_only_copy:
+            for suffix in _SUFFIXES:
+                self._partial(suffix).unlink(missing_ok=True)
 
     def _checked(self, tokens: ArrayLike) -> NDArray[np.integer]:
         """`tokens` in our dtype. A plain cast would wrap a token that is too large."""
@@ -182,7 +195,11 @@ class CorpusWriter:
         return CorpusError(f"{self.prefix}, document {self.documents}: {reason}")
 
     def _write(self, tokens: NDArray[np.integer]) -> None:
-        self._data.write(tokens.data)
+        try:
+            self._data.write(tokens.data)
+        except OSError:
+            with naming(self._data.name):
+                raise
         self._digest.update(tokens.data)
         self._largest_token = max(self._largest_token, int(tokens.max(initial=0)))
         self.tokens += len(tokens)
@@ -240,9 +257,14 @@ class CorpusWriter:
         for suffix in _SUFFIXES:
             sync(self._partial(suffix))
         Path(self.prefix + ".idx").unlink(missing_ok=True)
-        sync(folder)
-        for suffix in _SUFFIXES:
-            self._partial(suffix).replace(self.prefix + suffix)
+        self._is_only_copy = True
+        try:
+            sync(folder)
+            for suffix in _SUFFIXES:
+                self._partial(suffix).replace(self.prefix + suffix)
+        except OSError as error:
+            error.strerror = f"{error.strerror} (the corpus is whole: take .partial off the names of its files)"
+            raise
         sync(folder)
 
 

@@ -7,10 +7,12 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from megatron_ext.corpus import prefixes
 from megatron_ext.errors import ConfigError, CorpusError, whole
 from megatron_ext.files import StrPath, locked
 from megatron_ext.messages import get_logger
-from megatron_ext.preprocess.join import Summary, join_parts, up_to_date
+from megatron_ext.preprocess import earlier
+from megatron_ext.preprocess.join import Summary, join_parts
 from megatron_ext.preprocess.read import chunks
 from megatron_ext.preprocess.read.base import MAX_DOCUMENT_BYTES, ReadOptions
 from megatron_ext.preprocess.read.formats import FORMATS
@@ -46,6 +48,7 @@ def build_corpus(
     max_document_bytes: int = MAX_DOCUMENT_BYTES,
     task: tuple[int, int] | None = None,
     join: bool = False,
+    rebuild: bool = False,
     verbose: bool = False,
 ) -> list[Summary]:
     """Tokenize text files into a corpus. Called again, it does only what is missing or has changed.
@@ -68,6 +71,7 @@ def build_corpus(
         max_document_bytes: A larger record is a bad one.
         task: `(i, n)` does only share i, from 0, of n, so that n machines can work at once.
         join: Only join the finished shares.
+        rebuild: Make the corpus again even if it is up to date.
         verbose: Show messages and a progress bar on standard error.
 
     Returns:
@@ -75,9 +79,7 @@ def build_corpus(
     """
     workers = whole("workers", _available_cores() if workers is None else workers)
     _check_share(task, join)
-    if not os.path.basename(output_prefix):
-        raise ConfigError(f"the output prefix {output_prefix} needs a name after the folder.")
-    prefix = os.path.abspath(os.path.expanduser(output_prefix))
+    prefix = prefixes.output_prefix(output_prefix)
     if isinstance(inputs, str | os.PathLike):
         inputs = [inputs]
     if isinstance(json_keys, str):
@@ -98,8 +100,8 @@ def build_corpus(
     )
 
     log = partial(_log.log, message_level(verbose))
-    note_left_out = log if verbose else partial(warnings.warn, stacklevel=3)
-    files = list_files([os.fspath(name) for name in inputs], note_left_out)
+    warn = _log.warning if verbose else partial(warnings.warn, stacklevel=3)
+    files, left_out = list_files([os.fspath(name) for name in inputs], warn)
     if not files:
         raise ConfigError("inputs is empty. Name at least one file, folder or glob.")
     encoder = DocumentEncoder(load_tokenizer(spec), bool(append_eod), eod_token)
@@ -113,7 +115,8 @@ def build_corpus(
     preprocessor.folder.parent.mkdir(parents=True, exist_ok=True)
     busy = CorpusError(f"another job is writing {prefix}. Wait for it, or use another prefix.")
     with locked(Path(prefix + ".lock"), busy, shared=bool(task)):
-        if summaries := up_to_date(preprocessor, tasks):
+        earlier.check_replaceable(preprocessor, files)
+        if not rebuild and (summaries := earlier.up_to_date(preprocessor, tasks, left_out, is_share=bool(task))):
             log("The corpus is up to date with its inputs and options")
             return [] if task else summaries
         preprocessor.folder.mkdir(exist_ok=True)
@@ -123,6 +126,7 @@ def build_corpus(
                 run_tasks(preprocessor, tasks[share::shares], workers, verbose)
             return []
         try:
+            earlier.check_unfinished_work(preprocessor, tasks)
             if not join:
                 run_tasks(preprocessor, tasks, workers, verbose)
             return join_parts(preprocessor, tasks)

@@ -1,9 +1,9 @@
-"""Joining the tasks' parts into the finished pairs, and recognising pairs that are up to date."""
+"""Joining the tasks' parts into the finished pairs."""
 
 import json
-import shutil
+import re
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
@@ -13,6 +13,7 @@ import msgspec
 from megatron_ext.corpus.reader import Corpus
 from megatron_ext.corpus.writer import CorpusWriter
 from megatron_ext.errors import CorpusError
+from megatron_ext.files import naming
 from megatron_ext.messages import get_logger
 from megatron_ext.preprocess.parts import Part, read_part
 from megatron_ext.preprocess.read.chunks import SkippedRecord, Task
@@ -25,6 +26,8 @@ _log = get_logger(__name__)
 
 RECEIPT_SUFFIX = ".receipt.json"
 SKIPPED_SUFFIX = ".skipped.jsonl"
+
+_WORK_FILE = re.compile(r"task-\d{6,}(\.json|-\d{6,}\.part|[-.].*\.partial)|share-\d+-of-\d+\.lock|skipped\.jsonl")
 
 
 @dataclass(frozen=True)
@@ -48,31 +51,14 @@ class Summary:
     spelled_special_tokens: int = 0
 
 
-def up_to_date(preprocessor: Preprocessor, tasks: list[Task]) -> list[Summary] | None:
-    """The summaries of an earlier job, if its pairs are still there and this job would write the same."""
-    receipt = CorpusReceipt.read(Path(preprocessor.prefix + RECEIPT_SUFFIX))
-    if receipt is None or receipt.settings != preprocessor.settings or receipt.inputs != _input_files(tasks):
-        return None
-    if len(receipt.outputs) != len(preprocessor.reading.json_keys):
-        return None
-    if receipt.outputs[0].skipped_lines and preprocessor.reading.on_error != "skip":
-        return None
-    try:
-        if receipt.fingerprints != _fingerprints(preprocessor):
-            return None
-    except CorpusError:  # a pair is missing or damaged
-        return None
-    return _summaries(preprocessor, receipt.outputs)
-
-
 def join_parts(preprocessor: Preprocessor, tasks: list[Task]) -> list[Summary]:
     """Write a pair for each key, the list of skipped records and the receipt; then delete the parts."""
     receipts = _receipts_of_all(preprocessor, tasks)
     receipt_path = Path(preprocessor.prefix + RECEIPT_SUFFIX)
     new_listing = preprocessor.folder / "skipped.jsonl"
     with ExitStack() as stack:
-        writers = [stack.enter_context(_writer(preprocessor, prefix)) for prefix in _output_prefixes(preprocessor)]
-        with new_listing.open("w", encoding="utf-8") as file:
+        writers = [stack.enter_context(_writer(preprocessor, prefix)) for prefix in preprocessor.output_prefixes]
+        with naming(new_listing), new_listing.open("w", encoding="utf-8") as file:
             outputs = _copy(_parts(preprocessor, receipts), writers, _SkippedListing(file), preprocessor.encoder)
         _check_not_empty(preprocessor, outputs, new_listing)
         receipt_path.unlink(missing_ok=True)  # before the new pairs appear, as the block ends
@@ -85,13 +71,22 @@ def join_parts(preprocessor: Preprocessor, tasks: list[Task]) -> list[Summary]:
     receipt = CorpusReceipt(
         tokenizer=preprocessor.settings.tokenizer,
         options=preprocessor.settings.options,
-        inputs=_input_files(tasks),
+        inputs=input_files(tasks),
         outputs=outputs,
-        fingerprints=_fingerprints(preprocessor),
+        fingerprints=fingerprints(preprocessor),
     )
     receipt.write(receipt_path, durable=True)
-    shutil.rmtree(preprocessor.folder)
-    return _summaries(preprocessor, outputs)
+    _delete_work(preprocessor.folder)
+    return summaries_of(preprocessor, outputs)
+
+
+def _delete_work(folder: Path) -> None:
+    """Whatever else the user keeps in the folder stays."""
+    for path in folder.iterdir():
+        if _WORK_FILE.fullmatch(path.name):
+            path.unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def _receipts_of_all(preprocessor: Preprocessor, tasks: list[Task]) -> dict[int, TaskReceipt]:
@@ -180,25 +175,22 @@ def _check_not_empty(preprocessor: Preprocessor, outputs: list[OutputCounts], li
         raise CorpusError(f"there is no document for the key {key!r}: {cause}.")
 
 
-def _input_files(tasks: list[Task]) -> list[InputFile]:
+def input_files(tasks: list[Task]) -> list[InputFile]:
+    """The inputs as a receipt lists them."""
     return [InputFile(each.path, each.stamp) for task in tasks for each in task.ranges if each.start == 0]
 
 
-def _output_prefixes(preprocessor: Preprocessor) -> list[str]:
-    return [f"{preprocessor.prefix}_{key}_document" for key in preprocessor.reading.json_keys]
-
-
-def _fingerprints(preprocessor: Preprocessor) -> list[str | None]:
+def fingerprints(preprocessor: Preprocessor) -> list[str | None]:
     """For each pair, what tells it from any other. None for one that has lost its sidecar."""
-    pairs = [Corpus(prefix).pair for prefix in _output_prefixes(preprocessor)]
+    pairs = [Corpus(prefix).pair for prefix in preprocessor.output_prefixes]
     return [pair.fingerprint + pair.sidecar.bin_checksum if pair.sidecar else None for pair in pairs]
 
 
-def _summaries(preprocessor: Preprocessor, outputs: list[OutputCounts]) -> list[Summary]:
+def summaries_of(preprocessor: Preprocessor, outputs: list[OutputCounts]) -> list[Summary]:
     """Also warns of the special tokens that the texts spell."""
     summaries = [
         Summary(prefix, **msgspec.structs.asdict(counts))
-        for prefix, counts in zip(_output_prefixes(preprocessor), outputs, strict=True)
+        for prefix, counts in zip(preprocessor.output_prefixes, outputs, strict=True)
     ]
     for each in summaries:
         if each.spelled_special_tokens:

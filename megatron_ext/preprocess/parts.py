@@ -13,6 +13,8 @@ import msgspec
 import numpy as np
 import xxhash
 
+from megatron_ext.errors import CorpusError
+from megatron_ext.files import naming
 from megatron_ext.preprocess.read.chunks import SkippedRecord
 from megatron_ext.preprocess.tokenize.documents import TokenizedDocuments
 
@@ -77,7 +79,7 @@ def write_part(
     checksum = xxhash.xxh3_128()
     partial = path.with_suffix(f".{os.urandom(6).hex()}.partial")  # a killed job's worker may still be writing its own
     try:
-        with partial.open("wb") as file:
+        with naming(partial), partial.open("wb") as file:
             for buffer in buffers:
                 file.write(buffer)
                 checksum.update(buffer)
@@ -88,9 +90,10 @@ def write_part(
 
 
 def read_part(path: Path) -> Part | None:
-    """None if the part is missing, damaged or of another version."""
+    """None if the part is missing or damaged. One of a later version is refused."""
     try:
-        content = memoryview(path.read_bytes())
+        with naming(path):
+            content = memoryview(path.read_bytes())
     except FileNotFoundError:
         return None
     data = content[:-_CHECKSUM_BYTES]
@@ -99,5 +102,10 @@ def read_part(path: Path) -> Part | None:
     record_length = int.from_bytes(data[-_LENGTH_BYTES:], "little")
     fields = json.loads(bytes(data[-_LENGTH_BYTES - record_length : -_LENGTH_BYTES]))
     if fields["version"] != VERSION:
-        return None
+        refusal = CorpusError(
+            f"{path} has format version {fields['version']!r}; this release reads up to {VERSION}. "
+            "Upgrade megatron_ext."
+        )
+        refusal.newer_format = True
+        raise refusal
     return Part(msgspec.convert(fields, PartRecord), data)

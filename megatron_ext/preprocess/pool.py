@@ -55,10 +55,12 @@ class Pool(Generic[Request, Result]):
             workers = [self._fork() if _can_fork() else self._spawn() for _ in range(self._size)]
             yield from self._dispatch(workers, enumerate(requests))
         except (EOFError, ConnectionError):
-            raise CorpusError(
+            killed = CorpusError(
                 "a preprocessing worker was killed, perhaps for lack of memory. Run the same command again: "
                 "it goes on from the work that is done."
-            ) from None
+            )
+            killed.temporary = True
+            raise killed from None
         finally:
             self._stop()
 

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 import msgspec
 
 from megatron_ext.errors import CorpusError
-from megatron_ext.files import read_record, record_text, write_atomically
+from megatron_ext.files import naming, parse_record, record_text, write_atomically
 from megatron_ext.preprocess.read.base import FileRange
 
 VERSION = 1
@@ -51,10 +51,15 @@ class _Receipt(Settings, frozen=True, kw_only=True):
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
-        """None if the receipt is missing or unreadable. Its work is then done again."""
+        """None if the receipt is missing or damaged: its work is then done again. A later version is refused."""
         try:
-            return msgspec.convert(read_record(path, cls.KIND, VERSION, CorpusError), cls)
-        except (CorpusError, msgspec.ValidationError):
+            with naming(path):
+                return msgspec.convert(parse_record(path.read_bytes(), path, cls.KIND, VERSION, CorpusError), cls)
+        except (FileNotFoundError, msgspec.ValidationError):
+            return None
+        except CorpusError as error:
+            if error.newer_format:
+                raise
             return None
 
     def write(self, path: Path, *, durable: bool) -> None:

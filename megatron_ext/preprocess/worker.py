@@ -82,6 +82,11 @@ class Preprocessor:
         """Holds the parts and the tasks' receipts, until they are joined."""
         return Path(self.prefix + ".parts")
 
+    @property
+    def output_prefixes(self) -> list[str]:
+        """That of each key's pair."""
+        return [f"{self.prefix}_{key}_document" for key in self.reading.json_keys]
+
     def part_path(self, task: int, chunk: int) -> Path:
         """The file of one chunk's tokens."""
         return self.folder / f"task-{task:06}-{chunk:06}.part"

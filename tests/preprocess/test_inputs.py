@@ -264,5 +264,5 @@ def test_a_new_format_is_one_entry_of_the_table(monkeypatch):
     monkeypatch.setattr(chunks, "FORMATS", table)
     Path("d").mkdir()
     Path("d/a.shout").write_text("a\nb\n")
-    (path,) = list_files(["d"], print)
+    (path,) = list_files(["d"], print).files
     assert read_here(path) == ["A", "B"]

@@ -90,7 +90,8 @@ def test_after_a_kill_or_a_full_disk_a_rerun_gives_identical_bytes(victim):
     if victim == "job":
         assert job.returncode == -signal.SIGKILL
     else:
-        assert job.returncode > 0 and {"worker": "was killed", "disk": "File too large"}[victim] in errors
+        status, cause = {"worker": (75, "was killed"), "disk": (1, f"File too large: '{Path.cwd()}/out_text")}[victim]
+        assert job.returncode == status and cause in errors
     assert not list(Path().glob("out_*"))
     rerun = process(arguments)
     assert "tasks are done already" in rerun.stderr and "80,000 documents" in rerun.stdout

@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from megatron_ext.errors import CorpusError
 from megatron_ext.preprocess.read import clutter, delimited
@@ -12,14 +13,22 @@ from megatron_ext.preprocess.read.streams import without_compression
 _MOST_NAMES = 50
 
 
-def list_files(inputs: Sequence[str], warn: Callable[[str], None]) -> list[str]:
-    """The absolute paths of the files to read: the inputs in their order, and within a folder or a glob by path.
+class Listing(NamedTuple):
+    """The absolute paths of the files to read, and of the others in the same folders and globs."""
+
+    files: list[str]
+    left_out: set[str]
+
+
+def list_files(inputs: Sequence[str], warn: Callable[[str], None]) -> Listing:
+    """The inputs keep their order, and the files of a folder or a glob are sorted by path.
 
     Args:
         inputs: Files, folders and globs.
         warn: Is told of the files that are left out, and of those that are read but look like no data.
     """
     files: list[str] = []
+    left_out: set[str] = set()
     named = []
     for given in inputs:
         name = given if os.path.exists(given) else os.path.expanduser(given)
@@ -27,18 +36,20 @@ def list_files(inputs: Sequence[str], warn: Callable[[str], None]) -> list[str]:
             named.append(os.path.abspath(name))
             files.append(named[-1])
         else:
-            files += _data_in(name, warn)
+            listing = _data_in(name, warn)
+            files += listing.files
+            left_out |= listing.left_out
     _check_regular_and_distinct(files)
     if len(named) > 1:  # perhaps from a glob that the shell has expanded
         doubtful = [path for path in named if clutter.reason_by_name(os.path.basename(path))]
         doubtful += clutter.copies(named, warn)
         if doubtful:
             warn(f"Reading these because they are named, though they look like copies or no data: {_listed(doubtful)}")
-    return files
+    return Listing(files, left_out.difference(files))
 
 
-def _data_in(name: str, warn: Callable[[str], None]) -> list[str]:
-    """The files to read in a folder or a glob."""
+def _data_in(name: str, warn: Callable[[str], None]) -> Listing:
+    """The files in a folder or a glob."""
     matches = [name] if os.path.isdir(name) else sorted(glob.glob(name, recursive=True))
     reasons = _reasons_to_leave_out(matches, warn)
     left_out: dict[str, list[str]] = {}
@@ -56,7 +67,7 @@ def _data_in(name: str, warn: Callable[[str], None]) -> list[str]:
     texts = [path for path in taken if without_compression(path).endswith(".txt")]
     if 0 < len(texts) < len(taken):
         warn(f"Reading plain text beside the other data in {name}: {_listed(texts)}")
-    return taken
+    return Listing(taken, set(reasons).difference(taken))
 
 
 def _reasons_to_leave_out(matches: list[str], warn: Callable[[str], None]) -> dict[str, str | None]:
