@@ -1,5 +1,6 @@
 """`World`: this rank's place among the others, and the few collectives that keep them agreed."""
 
+import pickle
 import socket
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -126,6 +127,17 @@ class World:
         dist.all_gather_object(values, value)
         return values
 
+    def gather_on_rank_0(self, value: T) -> list[T]:
+        """As `gather_objects`, for large values: only rank 0 unpacks them, and the others get an empty list.
+
+        Args:
+            value: Anything that can be pickled.
+        """
+        packed = self.gather_objects(pickle.dumps(value))  # NCCL's own gather would connect rank 0 to every other
+        if self.rank != 0:
+            return []
+        return [pickle.loads(each) for each in packed]
+
     def broadcast_batch(self, buffer: torch.Tensor) -> None:
         """Fill a tensor from tensor rank 0. Only the ranks of one tensor-parallel group call this together.
 
@@ -150,10 +162,10 @@ class World:
             return
         if failure is not None:
             self.gather_objects(self._describe(failure))
-            raise _marked_as_shared(failure)
+            raise shared(failure)
         reports: list[_Failure | None] = self.gather_objects(None)
         first = next(report for report in reports if report is not None)
-        raise _marked_as_shared(first.kind(first.message))
+        raise shared(first.kind(first.message))
 
     def all_ranks_raised(self, error: Exception) -> bool:
         """Whether all ranks are known to have an error now, so that they can still act together. It is no collective.
@@ -211,7 +223,8 @@ class World:
         return f"rank {self.rank} on {socket.gethostname()}"
 
 
-def _marked_as_shared(error: Exception) -> Exception:
+def shared(error: Exception) -> Exception:
+    """Mark an error that all ranks raise, for `World.all_ranks_raised`."""
     setattr(error, _SHARED, True)
     return error
 

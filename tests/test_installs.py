@@ -82,8 +82,10 @@ FusedSGD = FusedAdam
 import megatron_ext as mx
 from megatron_ext.cli import main
 print("status", main(["doctor"]))
+from megatron_ext.mcore.runtime import cpu, groups
+groups._use_gpu = lambda: cpu.enable() or cpu.CPU  # only a job on GPUs meets Apex
 sizes = dict(vocab_size=8, max_position_embeddings=8, num_layers=1, hidden_size=8, num_attention_heads=1)
-mx.build_optimizer(mx.build_gpt(mx.initialize(mx.Layout(), cpu=True), **sizes), lr=1)
+mx.build_optimizer(mx.build_gpt(mx.initialize(mx.Layout()), **sizes), lr=1)
 """
     result = python(script, **files)
     assert result.stdout.count("Problem: Apex is installed without") == 1 and "status 1" in result.stdout

@@ -103,8 +103,9 @@ def sampled_checksum(*files: BinaryIO) -> str:
     for file in files:
         size = os.fstat(file.fileno()).st_size
         digest.update(size.to_bytes(8, "little"))
-        for start in _window_starts(size):
-            digest.update(os.pread(file.fileno(), _WINDOW_BYTES, start))
+        with naming(file.name):
+            for start in _window_starts(size):
+                digest.update(os.pread(file.fileno(), _WINDOW_BYTES, start))
     return digest.hexdigest()
 
 

@@ -100,6 +100,9 @@ class TrainerOptions(Options):
     save_interval: PositiveInt | None = option(
         None, "the steps between checkpoints; a run also saves when it stops or ends", needs="directory"
     )
+    async_save: bool = option(
+        False, "write checkpoints while training goes on, from a copy in host memory", needs="directory"
+    )
     keep_checkpoints: PositiveInt | None = option(
         None, "ours: delete all but the newest N checkpoints", needs="directory", metavar="N"
     )

@@ -2,13 +2,14 @@
 
 A save has three parts. The snapshot fixes what will be stored. Writing fills `step_N.partial`. Publishing adds the
 manifest and renames the folder, so a job that is killed at any moment leaves only whole checkpoints under real names.
+The last two run on a thread. A plain save waits for it; one in the background has copied its snapshot, and need not.
 """
 
 import copy
 import os
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,26 +18,35 @@ import msgspec
 from megatron_ext import installs
 from megatron_ext.corpus.reader import Corpus
 from megatron_ext.corpus.sidecar import TokenizerRecord
-from megatron_ext.errors import ResumeError, TrainingError
-from megatron_ext.files import sync
-from megatron_ext.mcore.checkpoint import tensors
+from megatron_ext.errors import CorpusError, ResumeError, TrainingError
+from megatron_ext.mcore.checkpoint.data_files import WrittenFile
+from megatron_ext.mcore.checkpoint.writer import TensorSnapshot, TensorWriter
 from megatron_ext.mcore.model.architecture import architecture_of
-from megatron_ext.parallel import World
+from megatron_ext.parallel import World, shared
 from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.runfolder.history import History
-from megatron_ext.runfolder.manifest import FileRecord, Manifest, StoredLayout
+from megatron_ext.runfolder.manifest import Manifest, StoredLayout
+from megatron_ext.train.background import Meeting, Task
 from megatron_ext.train.console import Console
 from megatron_ext.train.restore import restore
 from megatron_ext.train.start import Checkpoint, newest_whole
 from megatron_ext.train.state import TrainingState
+from megatron_ext.train.stopping import watchdog
 
 
 @dataclass(frozen=True)
 class Snapshot:
     """What one checkpoint will hold. The manifest has no files as yet."""
 
-    tensors: tensors.TensorSnapshot
+    tensors: TensorSnapshot
     manifest: Manifest
+
+
+@dataclass(frozen=True)
+class _Saving:
+    task: Task[None]
+    step: int
+    then_prune: bool
 
 
 @dataclass
@@ -51,6 +61,7 @@ class Checkpointer:
         corpora: Those of the training data.
         tokenizer: Their tokenizer, if it is known.
         console: For messages.
+        keep: How many checkpoints pruning leaves. None keeps all.
         saved_step: The step of the folder's newest checkpoint.
         attempted_step: The step of the latest save, which may have failed.
         has_spare: Pruning has left one more than it was told to, as no newer one is known to be healthy.
@@ -63,9 +74,15 @@ class Checkpointer:
     corpora: Sequence[Corpus]
     tokenizer: TokenizerRecord | None
     console: Console
+    keep: int | None
     saved_step: int | None = None
     attempted_step: int | None = None
     has_spare: bool = False
+
+    def __post_init__(self) -> None:
+        self._writer = TensorWriter(self.world)
+        self._saving: _Saving | None = None
+        self._pruning: Task[bool] | None = None
 
     def take_over(self, resumed_from: Checkpoint | None) -> None:
         """Make the folder this job's, once nothing can refuse the job any more."""
@@ -88,53 +105,63 @@ class Checkpointer:
         elif moved := self.folder.clear_for_new_run():
             self.console.warning(f"{self.folder.path} has a log, and no checkpoint. That log is now {moved}.")
 
-    def save(self, next_lr: float) -> None:
-        """Save the present step, unless that has been done."""
+    def save(self, next_lr: float, *, background: bool = False, prune: bool = True) -> None:
+        """Save the present step, and then prune. With `background`, only the snapshot is taken before this returns."""
+        self.wait()
         step = self.state.step
         if self.saved_step == step:
             return
         self.attempted_step = step
-        self._check_corpora()
-        try:
-            snapshot = self.snapshot(next_lr)
-            files = self.write(snapshot)
-            self.publish(snapshot, files)
-        except (TrainingError, OSError) as error:
-            if self.world.rank == 0:
-                with suppress(OSError):  # the next save removes what is left
-                    shutil.rmtree(self.folder.partial_checkpoint(step))
-            raise TrainingError(
-                f"the checkpoint of step {step} was not saved: {error} Earlier checkpoints are intact."
-            ) from None
-        self.saved_step = step
-        self.console.info(f"Saved {self.folder.checkpoint(step)}")
+        with self._failing_as_unsaved(step):
+            Task(self.world, lambda task: self._prepare(step, task.beat)).result()
+        with watchdog(self.world):
+            snapshot = self._snapshot(next_lr, copy_tensors=background)
+            meeting = Meeting(self.world)
+        task = Task(self.world, lambda task: self._write(snapshot, meeting, task.beat))
+        self._saving = _Saving(task, step, prune)
+        if not background:
+            self.wait()
 
-    def _check_corpora(self) -> None:
-        """Weights that may have been trained on overwritten data must not replace those that were not."""
-        with self.world.together():
-            if os.environ.get("LOCAL_RANK", "0") == "0":  # each node may have a copy of its own
-                for corpus in self.corpora:
-                    corpus.check_unchanged()
-
-    def prune(self, keep: int | None, healthy_step: int) -> None:
-        """Delete all but the newest `keep` checkpoints, and the newest up to `healthy_step`. None keeps all."""
-        if keep is None:
-            return
-        try:
-            self.has_spare = self.world.from_rank_0(lambda: self.folder.prune(keep, healthy_step))
-        except OSError as error:
-            raise TrainingError(
-                f"an old checkpoint could not be deleted: {error}. That of step {self.saved_step} is intact."
-            ) from None
-
-    def drop_spare_if_healthy(self, keep: int | None) -> None:
-        """After a step: once it has vouched for the newest checkpoint, the one that was kept in case can go."""
+    def poll(self) -> None:
+        """After a step: see to the work that has ended in the background, and raise if it has failed."""
+        if self._saving and self._saving.task.is_done():
+            self._end_saving(self._saving)
+        if self._pruning and self._pruning.is_done():
+            self._end_pruning(self._pruning)
         healthy_step = self.state.health.healthy_step
-        if self.has_spare and healthy_step == self.state.step - 1:
-            self.prune(keep, healthy_step)
+        if self.has_spare and healthy_step == self.state.step - 1 and not self._saving and not self._pruning:
+            self.prune(healthy_step)  # the step has vouched for the newest checkpoint
+
+    def wait(self) -> None:
+        """Until nothing is left in the background."""
+        if self._saving:
+            self._end_saving(self._saving)
+        if self._pruning:
+            self._end_pruning(self._pruning)
+
+    def close(self) -> None:
+        """When the loop is left, perhaps on this rank alone: give a save in flight its time. This is no collective."""
+        seconds = 60 * self.world.timeout_minutes
+        if self._pruning:
+            self._pruning.join(seconds)
+        if self._saving:
+            if self._saving.task.join(seconds):
+                self.saved_step = self._saving.step
+            else:
+                self.console.warning(f"the checkpoint of step {self._saving.step} was not finished.")
+        self._saving = None
+        self._pruning = None
+
+    def prune(self, healthy_step: int) -> None:
+        """Begin to delete all but the newest `keep` checkpoints, and the newest up to `healthy_step`."""
+        keep = self.keep
+        if keep is not None:
+            self._pruning = Task(self.world, lambda _: self.world.rank == 0 and self.folder.prune(keep, healthy_step))
 
     def set_aside_after(self, step: int) -> list[Path]:
         """Rename the checkpoints after `step` to `.diverged`, so that no resume takes them."""
+
+        self.wait()
 
         def rename() -> list[Path]:
             later = [path for saved, path in self.folder.checkpoints_by_step().items() if saved > step]
@@ -142,17 +169,38 @@ class Checkpointer:
 
         return self.world.from_rank_0(rename)
 
-    def snapshot(self, next_lr: float) -> Snapshot:
+    def restore_newest(self) -> Checkpoint:
+        """Take the live run back to the folder's newest whole checkpoint."""
+        self.wait()
+        checkpoint = newest_whole(self.world, self.folder, self.console)
+        if checkpoint is None:
+            raise ResumeError(f"{self.folder.path} has no checkpoint to go back to.")
+        restore(self.world, self.state, checkpoint)
+        self.take_over(checkpoint)
+        return checkpoint
+
+    # The parts of a save.
+
+    def _prepare(self, step: int, on_progress: Callable[[], None]) -> None:
+        """Weights that may have been trained on overwritten data must not replace those that were not."""
+        if os.environ.get("LOCAL_RANK", "0") == "0":  # each node may have a copy of its own
+            for corpus in self.corpora:
+                corpus.check_unchanged()
+                on_progress()
+        if self.world.rank == 0:
+            self.folder.begin_checkpoint(step)
+
+    def _snapshot(self, next_lr: float, copy_tensors: bool) -> Snapshot:
         """Fix what will be stored."""
         state = self.state
-        sharded = tensors.snapshot(self.world, state.chunks, state.optimizers)
+        sharded = self._writer.snapshot(state.chunks, state.optimizers, copy=copy_tensors)
         manifest = Manifest(
             step=state.step,
             consumed_samples=state.consumed_samples,
             next_lr=next_lr,
             history=self.history,
             model=architecture_of(state.chunks[0]),
-            policies={name: policy.state_dict() for name, policy in state.policies.items()},
+            policies={name: copy.deepcopy(policy.state_dict()) for name, policy in state.policies.items()},
             layout=StoredLayout.of(self.world.layout, self.world.data_size),
             versions=dict(installs.versions()),
             optimizers=sharded.counters,
@@ -161,47 +209,61 @@ class Checkpointer:
         )
         return Snapshot(sharded, manifest)
 
-    def write(self, snapshot: Snapshot) -> dict[str, FileRecord]:
-        """Put the tensors on the disk, and return the size and checksum of every file."""
-        world = self.world
+    def _write(self, snapshot: Snapshot, meeting: Meeting, on_progress: Callable[[], None]) -> None:
+        """On a thread of each rank. It ends when rank 0 has published the checkpoint, or has given it up."""
         partial = self.folder.partial_checkpoint(snapshot.manifest.step)
-        with self._writing(partial):
-            if world.rank == 0:
-                self.folder.begin_checkpoint(snapshot.manifest.step)
-        tensors.write(snapshot.tensors, partial)
-        names = []
-        with self._writing(partial):
-            if world.rank == 0:
-                names = sorted(os.listdir(partial))
-        own_share = world.broadcast_object(names)[world.rank :: world.size]
-        files = {}
-        with self._writing(partial):
-            for name in own_share:
-                sync(partial / name)
-                files[name] = FileRecord.of(partial / name)
-        return {name: record for share in world.gather_objects(files) for name, record in share.items()}
+        report: WrittenFile | str
+        try:
+            report = self._writer.write_share(snapshot.tensors, partial, on_progress)
+        except Exception as error:
+            report = f"writing failed on rank {self.world.rank}: {error}"
+        failure = meeting.report(report, lambda reports: self._publish(snapshot.manifest, reports), on_progress)
+        if failure:
+            raise OSError(failure)
 
-    def publish(self, snapshot: Snapshot, files: dict[str, FileRecord]) -> None:
-        """Make the written checkpoint one that a resume will find."""
-        manifest = msgspec.structs.replace(snapshot.manifest, files=files)
-        with self._writing(self.folder.partial_checkpoint(manifest.step)):
-            if self.world.rank == 0:
-                self.folder.publish_checkpoint(manifest)
+    def _publish(self, manifest: Manifest, reports: list[WrittenFile | str]) -> str | None:
+        """On rank 0: make the written checkpoint one that a resume will find. Returns what has failed, if anything."""
+        shares = []
+        for report in reports:
+            if isinstance(report, str):
+                return report
+            shares.append(report)
+        try:
+            files = self._writer.complete(self.folder.partial_checkpoint(manifest.step), shares)
+            self.folder.publish_checkpoint(msgspec.structs.replace(manifest, files=files))
+        except Exception as error:
+            return f"publishing failed: {error}"
+        return None
 
-    def restore_newest(self) -> Checkpoint:
-        """Take the live run back to the folder's newest whole checkpoint."""
-        checkpoint = newest_whole(self.world, self.folder, self.console)
-        if checkpoint is None:
-            raise ResumeError(f"{self.folder.path} has no checkpoint to go back to.")
-        restore(self.world, self.state, checkpoint)
-        self.take_over(checkpoint)
-        return checkpoint
+    def _end_saving(self, saving: _Saving) -> None:
+        self._saving = None
+        with self._failing_as_unsaved(saving.step):
+            saving.task.result()
+        self.saved_step = saving.step
+        self.console.info(f"Saved {self.folder.checkpoint(saving.step)}")
+        if saving.then_prune:
+            self.prune(self.state.health.healthy_step)
+
+    def _end_pruning(self, pruning: Task[bool]) -> None:
+        self._pruning = None
+        try:
+            self.has_spare = self.world.any_rank(pruning.result())
+        except OSError as error:
+            raise shared(
+                TrainingError(
+                    f"an old checkpoint could not be deleted: {error}. That of step {self.saved_step} is intact."
+                )
+            ) from None
 
     @contextmanager
-    def _writing(self, partial: Path) -> Iterator[None]:
-        """File operations without collectives. If they fail on one rank, all ranks raise."""
-        with self.world.together():
-            try:
-                yield
-            except OSError as error:
-                raise TrainingError(f"writing {partial} failed: {error}.") from None
+    def _failing_as_unsaved(self, step: int) -> Iterator[None]:
+        """Around a task's result, whose errors all ranks have. What the save has written goes again."""
+        try:
+            yield
+        except (OSError, CorpusError) as error:
+            if self.world.rank == 0:
+                shutil.rmtree(self.folder.partial_checkpoint(step), ignore_errors=True)  # or the next save removes it
+            if isinstance(error, CorpusError):
+                raise
+            message = f"the checkpoint of step {step} was not saved: {error}. Earlier checkpoints are intact."
+            raise shared(TrainingError(message)) from None

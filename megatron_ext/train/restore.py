@@ -6,7 +6,7 @@ from collections.abc import Collection
 from msgspec import UNSET
 
 from megatron_ext.errors import ResumeError
-from megatron_ext.mcore.checkpoint.tensors import TensorReader
+from megatron_ext.mcore.checkpoint.reader import TensorReader
 from megatron_ext.mcore.model.architecture import architecture_of
 from megatron_ext.parallel import World
 from megatron_ext.runfolder.architecture import FREE_IN_A_NEW_RUN, Architecture

@@ -68,7 +68,10 @@ class Setup:
         if folder:
             corpora = list(plan.data.corpora().values())
             tokenizer = finetune.tokenizer_of(plan)
-            checkpointer = Checkpointer(self._world, folder, self._state, history, corpora, tokenizer, self._console)
+            checkpointer = Checkpointer(
+                self._world, folder, self._state, history, corpora, tokenizer, self._console, options.keep_checkpoints
+            )
+            self._cleanup.callback(checkpointer.close)
             checkpointer.take_over(start.checkpoint if isinstance(start, Resume) else None)
         with self._world.together():
             stepper.loggers.start(self._state.step)
@@ -100,6 +103,7 @@ class Setup:
             "full_validation": options.full_validation,
             "save_interval": options.save_interval,
             "keep_checkpoints": options.keep_checkpoints,
+            "async_save": options.async_save,
             "exit_interval": options.exit_interval,
         }
         agreement.check_same_job(self._world, description, architecture_of(self._state.chunks[0]), settings)

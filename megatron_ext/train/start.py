@@ -3,6 +3,8 @@
 Files are read inside `world.together()`, which raises one rank's error on all, so that none is left waiting.
 """
 
+import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -128,10 +130,16 @@ def _verified_manifest(world: World, path: Path) -> Manifest:
     damage = None
     with world.together():  # a file that cannot be read is an error, even if another rank has found damage
         try:
-            for name in sorted(manifest.files)[world.rank :: world.size]:
+            for name in sorted(manifest.files, key=_by_writer)[world.rank :: world.size]:
                 manifest.files[name].check(path / name)
         except DamagedError as error:
             damage = str(error)
     if world.any_rank(damage is not None):
         raise DamagedError(next(each for each in world.gather_objects(damage) if each))
     return manifest
+
+
+def _by_writer(name: str) -> tuple[float, str]:
+    """On the same layout, a rank then checks the file that it is about to load, and finds that in its page cache."""
+    match = re.match(r"__(\d+)_", name)
+    return (int(match[1]) if match else math.inf, name)

@@ -63,6 +63,7 @@ class Trainer:
         decrease_batch_size_if_needed: Round the batch sizes still to come down to ones that the layout can run.
         allow_plan_change: Resume although the consumed part of the plan differs, and accept repeated and missed data.
         loggers: Further destinations for the run's numbers.
+        async_save: At each `save_interval`, wait only for a copy to host memory, and write it while training goes on.
     """
 
     world: World
@@ -90,6 +91,7 @@ class Trainer:
     decrease_batch_size_if_needed: bool = False
     allow_plan_change: bool = False
     loggers: Sequence[Logger] = ()
+    async_save: bool = False
 
     def __post_init__(self) -> None:
         self._check_options()
@@ -134,12 +136,10 @@ class Trainer:
         self._stopper.requested = True
 
     def save(self) -> None:
-        """Save a checkpoint now. All ranks call this, from inside the loop over `run()`."""
+        """Save a checkpoint now, and wait for it. All ranks call this, from inside the loop over `run()`."""
         if self._checkpointer is None:
             raise ConfigError("saving needs a directory, and a run that has begun.")
-        if self._checkpointer.saved_step != self.step:
-            self._save_without_pruning(self._checkpointer)
-            self._checkpointer.prune(self.keep_checkpoints, self._state.health.healthy_step)
+        self._save(self._checkpointer)
 
     def restore(self) -> None:
         """Go back to the newest checkpoint, in the same processes. All ranks call this, from inside the loop."""
@@ -189,9 +189,7 @@ class Trainer:
         while self.step < self.plan.steps and not self.stopped:
             result = self._stepper.take_step()
             if checkpointer:
-                checkpointer.drop_spare_if_healthy(self.keep_checkpoints)
-                if self.step == self.plan.steps or self._is_due(self.save_interval):
-                    self.save()  # before the evaluation, which can fail or be cut off
+                self._save_if_due(checkpointer)  # before the evaluation, which can fail or be cut off
             result.evaluations.update(self._evaluator.evaluate(self.step, self._sets_due()))
             yield result
             if self.step < self.plan.steps and not self.stopped:
@@ -208,11 +206,19 @@ class Trainer:
             return loaders.valid
         return {}
 
-    def _save_without_pruning(self, checkpointer: Checkpointer) -> None:
+    def _save_if_due(self, checkpointer: Checkpointer) -> None:
+        checkpointer.poll()
+        if not self.async_save:
+            checkpointer.wait()
+        if self.step == self.plan.steps:
+            self._save(checkpointer)
+        elif self._is_due(self.save_interval):
+            self._save(checkpointer, background=self.async_save)
+
+    def _save(self, checkpointer: Checkpointer, *, background: bool = False, prune: bool = True) -> None:
         with watchdog(self.world):
             self._stepper.loggers.flush()
-            next_lr = self._stepper.set_learning_rates()
-            checkpointer.save(next_lr)
+        checkpointer.save(self._stepper.set_learning_rates(), background=background, prune=prune)
 
     # The ways out of the loop.
 
@@ -228,7 +234,8 @@ class Trainer:
             advice = divergence.way_back(checkpointer, health)
             raise TrainingError(f"the run has reached its last step, but {complaint}. {advice}")
         if checkpointer and checkpointer.has_spare and health.loss_is_usual:
-            checkpointer.prune(self.keep_checkpoints, self.step)  # no step will follow to vouch for the newest
+            checkpointer.prune(self.step)  # no step will follow to vouch for the newest
+            checkpointer.wait()
         if signals.state.status is None:
             signals.state.status = signals.FINISHED  # the launcher takes its exit status from there
 
@@ -260,10 +267,16 @@ class Trainer:
     def _save_before_failing(self) -> None:
         """All ranks have an error, and the state is that of the last step. Nothing may hide that error."""
         checkpointer = self._checkpointer
-        if checkpointer is None or not self._unsaved_steps() or checkpointer.attempted_step == self.step:
+        if checkpointer is None:
             return
         try:
-            self._save_without_pruning(checkpointer)
+            checkpointer.wait()
+        except Exception as error:
+            self._console.warning(str(error))
+        if not self._unsaved_steps() or checkpointer.attempted_step == self.step:
+            return
+        try:
+            self._save(checkpointer, prune=False)
         except Exception as error:
             self._console.warning(f"the run could not be saved before it failed: {error}")
 
@@ -274,6 +287,8 @@ class Trainer:
 
     def _warn_of_unsaved_steps(self) -> None:
         """The user has left the loop, perhaps on this rank alone, and a save needs all of them."""
+        if self._checkpointer:
+            self._checkpointer.close()
         if unsaved := self._unsaved_steps():
             self._console.warning(
                 f"the loop was left after step {self.step}, and its last {unsaved} steps are in no checkpoint. To end "
@@ -292,8 +307,8 @@ class Trainer:
             if getattr(self, name) is not None:
                 whole(name, getattr(self, name))
         whole("log_interval", self.log_interval, 0)
-        if self.directory is None and (self.save_interval or self.keep_checkpoints):
-            raise ConfigError("save_interval and keep_checkpoints need a directory (--save).")
+        if self.directory is None and (self.save_interval or self.keep_checkpoints or self.async_save):
+            raise ConfigError("save_interval, keep_checkpoints and async_save need a directory (--save).")
         for name in ("directory", "load", "tensorboard_dir"):
             if getattr(self, name) is not None:
                 local_path(getattr(self, name), name)

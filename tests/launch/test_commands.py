@@ -88,7 +88,7 @@ def test_the_batch_script_gives_each_node_the_launchers_own_options():
         ("--cpu missing.py", "no script"),
         ("--cpu --partition p s.py", "needs --slurm"),
         ("--cpu --instant-data s.py", "--stock"),
-        ("--cpu --nproc 0 s.py", "--nproc must be a whole number of at least 1"),
+        ("--cpu --nproc 0 s.py", "--nproc must be a whole number from 1"),
         ("--cpu --max-requeues 5 s.py", "--max-requeues needs --slurm"),
         ("--slurm --dry-run s.py", "needs --gpus-per-node"),
         ("--cpu --slurm --dry-run --master-port 65534 s.py", "from 1 to 65533"),

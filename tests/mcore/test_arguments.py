@@ -51,7 +51,7 @@ IDLE_MODELS = [
     {"rotary_base": 500000},
     {"rotary_interleaved": True},
     ROPE | {"rotary_percent": 50},
-    {"moe_router_topk": 1},
+    {"moe_router_topk": 4},
     {"moe_aux_loss_coeff": 0.01},
     MOE | {"moe_router_load_balancing_type": "none", "moe_aux_loss_coeff": 0.01},
     MOE | {"moe_router_load_balancing_type": "seq_aux_loss"},

@@ -116,7 +116,7 @@ def sends_what_it_freed(without):
 def reloads_groups(without):
     workarounds.applied.add(without)
     world = mx.initialize(mx.Layout())
-    for distributed in (False, True):
+    for distributed in (True, False):
         model = mx.build_gpt(world, **MODEL, use_distributed_optimizer=distributed)
         stored = mx.build_optimizer(model, lr=0.01, decoupled_lr=0.05)
         loading = mx.build_optimizer(model, lr=0.01, decoupled_lr=0.05)
@@ -126,11 +126,13 @@ def reloads_groups(without):
 
 
 def reloads_buckets(without):
-    """Three replicas, so that each of the small buckets is padded."""
+    """Megatron saves, as it did for release 0.1.0. Three replicas, so that each of the small buckets is padded."""
+    from megatron.core import dist_checkpointing
     from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 
-    from megatron_ext.mcore.checkpoint import tensors
-    from megatron_ext.mcore.model.chunks import unwrap
+    from megatron_ext.mcore.checkpoint.reader import TensorReader
+    from megatron_ext.mcore.model.chunks import checkpoint_metadata, sharded_weights, unwrap
+    from megatron_ext.runfolder.manifest import OptimizerCounters
 
     workarounds.applied.add(without)
     world = mx.initialize(mx.Layout())
@@ -139,9 +141,9 @@ def reloads_buckets(without):
     model = [DistributedDataParallel(bare.config, ddp, bare)]
     optimizer = mx.build_optimizer(model, lr=1e-2)
     before = [each.clone() for each in bare.parameters()]
-    snapshot = tensors.snapshot(world, model, {"only": optimizer})
-    tensors.write(snapshot, Path.cwd())
-    tensors.TensorReader(world, Path.cwd()).load_optimizer(optimizer, model, snapshot.counters["only"])
+    state = optimizer.sharded_state_dict(sharded_weights(bare), metadata=checkpoint_metadata())
+    dist_checkpointing.save(state["param_state"], ".")
+    TensorReader(world, Path.cwd()).load_optimizer(optimizer, model, OptimizerCounters(0, None))
     expect(all(map(torch.equal, before, bare.parameters())), "other weights came back")
 
 

@@ -8,19 +8,17 @@ from collections.abc import MutableMapping
 from typing import Any
 
 import torch
-from megatron.core.dist_checkpointing.mapping import ShardedStateDict
 from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
+from megatron_ext.mcore.checkpoint.distributed_state import own_ranges
+from megatron_ext.mcore.checkpoint.state import LiveState, state_of, without_warnings
 from megatron_ext.mcore.model.chunks import Chunk, checkpoint_metadata, sharded_weights
+from megatron_ext.mcore.optim import main_weights
 from megatron_ext.mcore.optim.optimizer import members
 from megatron_ext.mcore.runtime.workarounds.optimizers import fill_adam_state, is_torch_adam
 from megatron_ext.parallel import World
 from megatron_ext.runfolder.manifest import OptimizerCounters
-
-
-def model_state(chunks: list[Chunk], stacked: bool = True) -> ShardedStateDict:
-    """The weights of all chunks."""
-    return {f"model{number}": sharded_weights(chunk, stacked) for number, chunk in enumerate(chunks)}
 
 
 def active_members(optimizer: MegatronOptimizer) -> list[MegatronOptimizer]:
@@ -28,17 +26,31 @@ def active_members(optimizer: MegatronOptimizer) -> list[MegatronOptimizer]:
     return [member for member in members(optimizer) if _parameter_count(member)]
 
 
-def member_state(member: MegatronOptimizer, chunks: list[Chunk], stacked: bool, *, loading: bool) -> ShardedStateDict:
+def state_of_member(member: MegatronOptimizer, chunks: list[Chunk], stacked: bool, *, loading: bool) -> LiveState:
     """The member's state, which is created first if it has not stepped yet."""
+    _create_state(member, loading)
+    with without_warnings():
+        weights = {number: sharded_weights(chunk, stacked) for number, chunk in enumerate(chunks)}
+        if isinstance(member, DistributedOptimizer) and (state := own_ranges(member, weights)):
+            return state
+        sharded = member.sharded_state_dict(weights, is_loading=loading, metadata=checkpoint_metadata())
+    return state_of(sharded, member.load_state_dict)
+
+
+def _create_state(member: MegatronOptimizer, loading: bool) -> None:
     fill_adam_state(member.optimizer)
     if member.init_state_fn is None:
         member.init_state_fn = _fill_momentum
     if loading and is_torch_adam(member.optimizer):
         for holder in _step_holders(member):
             holder["step"] = torch.tensor(1.0)  # Megatron drops a count of 0, and torch then misses it
-    if not loading and not member.optimizer.state:
-        member.init_state_fn(member.optimizer, member.config)
-    return member.sharded_state_dict(model_state(chunks, stacked), is_loading=loading, metadata=checkpoint_metadata())
+    if not member.optimizer.state:
+        if loading and isinstance(member, DistributedOptimizer):
+            member.load_state_dict(member.state_dict())  # its own way to make room, in whichever precision
+        else:
+            member.init_state_fn(member.optimizer, member.config)
+    if not loading:
+        main_weights.take_over_changes(member)
 
 
 def counters_of(world: World, optimizer: MegatronOptimizer, chunks: list[Chunk]) -> OptimizerCounters:

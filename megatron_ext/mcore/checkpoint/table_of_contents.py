@@ -1,15 +1,31 @@
-"""A checkpoint's `.metadata`, which torch keeps as a pickle, read without running anything."""
+"""A checkpoint's `.metadata`, which says where each box is. torch keeps it as a pickle; we run nothing from it."""
 
 import dataclasses
 import enum
 import io
 import pickle
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from numpy.typing import NDArray
+from torch.distributed.checkpoint import filesystem
+from torch.distributed.checkpoint.metadata import (
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
 
 from megatron_ext.errors import ResumeError
+from megatron_ext.files import naming
+from megatron_ext.mcore.checkpoint.pieces import Box, Shape
+
+NAME = ".metadata"
 
 _PLAIN_VALUES = {("torch", "Size"), ("torch.serialization", "_get_layout")}
 _RECORD_MODULES = {
@@ -42,11 +58,75 @@ class _RecordsOnly(pickle.Unpickler):
         return None
 
 
-def stored_shapes(checkpoint: Path) -> dict[str, tuple[int, ...]]:
-    """The shape of each tensor by name. A file that passes here is safe for torch to read again."""
-    path = checkpoint / ".metadata"
+class Place(NamedTuple):
+    """The bytes of one item."""
+
+    file: str
+    start: int
+    length: int
+
+
+class StoredBoxes(NamedTuple):
+    """One tensor of the whole model. The arrays have a row for each of its boxes, of which there may be very many."""
+
+    shape: Shape
+    dtype: torch.dtype
+    starts: NDArray[np.int64]
+    stops: NDArray[np.int64]
+    places: NDArray[np.int64]
+    """The number of the file, and the start and length in it."""
+
+
+class Contents(NamedTuple):
+    """A table of contents in a form that is quick to send to all ranks."""
+
+    files: list[str]
+    tensors: dict[str, StoredBoxes]
+
+
+def encode(items: Iterable[tuple[Box | str, Place]]) -> bytes:
+    """The file for these items. A name in place of a box is that of a pickled object."""
+    entries: dict[str, TensorStorageMetadata | BytesStorageMetadata] = {}
+    places = {}
+    for item, place in items:
+        if isinstance(item, str):
+            entries[item] = BytesStorageMetadata()
+            index = MetadataIndex(item)
+        else:
+            entry = entries.get(item.key)
+            if not isinstance(entry, TensorStorageMetadata):
+                entry = TensorStorageMetadata(TensorProperties(item.dtype), torch.Size(item.whole_shape), [])
+                entries[item.key] = entry
+            index = MetadataIndex(item.key, item.offset, len(entry.chunks))
+            entry.chunks.append(ChunkStorageMetadata(torch.Size(item.offset), torch.Size(item.shape)))
+        places[index] = filesystem._StorageInfo(*place)
+    return pickle.dumps(Metadata(entries, storage_data=places))
+
+
+def read(checkpoint: Path) -> Contents:
+    path = checkpoint / NAME
+    with naming(path):
+        data = path.read_bytes()
     try:
-        entries = _RecordsOnly(io.BytesIO(path.read_bytes())).load().state_dict_metadata
-        return {key: tuple(entry.size) for key, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}
+        return _contents_of(_RecordsOnly(io.BytesIO(data)).load())
     except Exception as error:
         raise ResumeError(f"{path} is damaged or not a checkpoint's table of contents: {error}") from None
+
+
+def _contents_of(metadata: Metadata) -> Contents:
+    files: dict[str, int] = {}
+    tensors = {}
+    for key, entry in metadata.state_dict_metadata.items():
+        if not isinstance(entry, TensorStorageMetadata):
+            continue
+        places = []
+        for chunk in entry.chunks:
+            place = metadata.storage_data[MetadataIndex(key, chunk.offsets)]
+            places.append((files.setdefault(place.relative_path, len(files)), place.offset, place.length))
+        starts = np.array([chunk.offsets for chunk in entry.chunks], np.int64)
+        stops = starts + np.array([chunk.sizes for chunk in entry.chunks], np.int64)
+        tensors[key] = StoredBoxes(tuple(entry.size), entry.properties.dtype, starts, stops, np.array(places, np.int64))
+    for name in files:
+        if Path(name).name != name:
+            raise ValueError(f"it names {name!r}, which is outside the checkpoint")
+    return Contents(list(files), tensors)

@@ -56,6 +56,12 @@ def follow_model(member: MegatronOptimizer) -> None:
     member.optimizer.register_load_state_dict_post_hook(follower.note_versions)
 
 
+def take_over_changes(member: MegatronOptimizer) -> None:
+    """Do that now, for a save that passes the optimizer's own `state_dict` by."""
+    if follower := getattr(member, _MARK, None):
+        follower.take_over_changes()
+
+
 class _Follower:
     """Compares all weights once, and after that only those whose version shows that torch has written to them."""
 

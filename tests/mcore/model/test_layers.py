@@ -15,12 +15,13 @@ def test_our_checkpoints_load_in_megatrons_own_layers(options, tmp_path):
         from megatron.core import dist_checkpointing
         from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 
-        from megatron_ext.mcore.checkpoint import tensors
+        from megatron_ext.mcore.checkpoint.writer import TensorWriter
         from megatron_ext.mcore.model.chunks import sharded_weights
 
         world = mx.initialize(mx.Layout())
         ours = unwrap(mx.build_gpt(world, **MODEL, **options)[0])
-        tensors.write(tensors.snapshot(world, [ours], {}), tmp_path)
+        writer = TensorWriter(world)
+        writer.complete(tmp_path, [writer.write_share(writer.snapshot([ours], {}), tmp_path, lambda: None)])
         spec = gpt_layer_specs.get_gpt_layer_local_spec(normalization=ours.config.normalization)
         kept = {
             name: getattr(ours, name) for name in ("share_embeddings_and_output_weights", "position_embedding_type")

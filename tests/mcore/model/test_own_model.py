@@ -8,7 +8,7 @@ import torch
 
 import megatron_ext as mx
 from megatron_ext.testing import run_on_ranks
-from tests.helpers import ROOT, column, words
+from tests.helpers import ROOT, column, words, write_corpus
 
 
 def test_the_example_trains_and_resumes_and_names_no_back_end(corpus):
@@ -45,9 +45,11 @@ def forward_step(data_iterator, model):
     return model(batch["tokens"]), loss_func
 
 
-def test_a_plain_module_trains_and_is_told_what_more_would_need(corpus):
+def test_a_plain_module_trains_and_is_told_what_more_would_need():
+    write_corpus("counting", [list(range(10))] * 100)
+
     def run():
-        plan = mx.Plan(mx.GPTDataset(mx.Corpus(corpus), 16), mx.BatchSchedule.constant(4), "8 steps")
+        plan = mx.Plan(mx.GPTDataset(mx.Corpus("counting"), 16), mx.BatchSchedule.constant(4), "8 steps")
         world, model = mx.initialize(mx.Layout()), plain_module()
         parts = (world, plan, model, mx.build_optimizer(model, lr=0.2))
         with pytest.raises(mx.ConfigError, match="Embedding.sharded_state_dict. Derive"):
@@ -61,4 +63,4 @@ def test_a_plain_module_trains_and_is_told_what_more_would_need(corpus):
         return losses
 
     losses = run_on_ranks(run, 2)[0]
-    assert len(losses) == 8 and losses[-1] < losses[0]
+    assert len(losses) == 8 and losses[-1] < losses[0] / 2

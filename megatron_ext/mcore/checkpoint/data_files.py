@@ -1,0 +1,151 @@
+"""The `.distcp` files of a checkpoint. Each is a row of archives as `torch.save` writes them, one for each box."""
+
+import io
+import os
+import struct
+import zipfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, cast
+
+import torch
+import xxhash
+
+from megatron_ext.files import naming
+from megatron_ext.runfolder.manifest import FileRecord
+
+_SYNC_BYTES = 256 << 20  # so that a slow disk shows as slow progress, and not as one long wait at the end
+_READ_BYTES = 8 << 20
+_ZIP_ENTRY_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the two fields that follow it
+
+
+class WrittenFile(NamedTuple):
+    """A file's size and checksum, and the length of each item in it."""
+
+    record: FileRecord
+    lengths: list[int]
+
+
+def write_file(
+    path: Path, items: Iterable[torch.Tensor | bytes], on_progress: Callable[[], None] = lambda: None
+) -> WrittenFile:
+    """Write the items one after the other, take the checksum on the way, and flush the file to the disk."""
+    lengths = []
+    with naming(path), open(path, "xb", buffering=0) as file:
+        output = _Output(file)
+        synced = 0
+        for item in items:
+            start = output.size
+            if isinstance(item, bytes):
+                output.write(item)
+            else:
+                torch.save(_with_own_storage(item), cast(BinaryIO, output))
+            if output.error:
+                raise output.error
+            lengths.append(output.size - start)
+            if output.size - synced >= _SYNC_BYTES:
+                os.fsync(file.fileno())
+                synced = output.size
+            on_progress()
+        os.fsync(file.fileno())
+    return WrittenFile(FileRecord(output.size, output.digest.hexdigest()), lengths)
+
+
+class _Output:
+    """Counts and sums what passes. It keeps an error for later, as torch would replace it by one without a cause."""
+
+    def __init__(self, file: io.FileIO) -> None:
+        self._file = file
+        self.digest = xxhash.xxh3_128()
+        self.size = 0
+        self.error: OSError | None = None
+
+    def write(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        self.digest.update(rest)
+        self.size += len(rest)
+        try:
+            while rest and not self.error:
+                rest = rest[self._file.write(rest) :]
+        except OSError as error:
+            self.error = error
+
+    def flush(self) -> None:
+        """Nothing is buffered."""
+
+
+def _with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """On the host. `torch.save` writes a view's whole storage, so this one gets a storage that ends where it does."""
+    tensor = tensor.cpu().contiguous()
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    storage = tensor.untyped_storage()[start : start + tensor.nbytes]
+    return torch.empty(0, dtype=tensor.dtype).set_(storage).view(tensor.shape)
+
+
+class StoredTensor:
+    """One archive in an open file. Its values stay on the disk until a part of them is asked for.
+
+    Attributes:
+        outline: A tensor without values, which has the stored shape, type and strides.
+    """
+
+    def __init__(self, descriptor: int, start: int, length: int) -> None:
+        self._window = _Window(descriptor, start, length)
+        try:
+            self.outline: torch.Tensor = torch.load(
+                cast(BinaryIO, self._window), map_location="meta", weights_only=True
+            )
+            with zipfile.ZipFile(self._window) as archive:
+                (entry,) = (each for each in archive.infolist() if Path(each.filename).parent.name == "data")
+        finally:
+            if self._window.error:  # both libraries would hide it
+                raise self._window.error
+        self._window.seek(entry.header_offset)
+        field_lengths = _ZIP_ENTRY_HEADER.unpack(self._window.read(_ZIP_ENTRY_HEADER.size))
+        self._values_start = self._window.tell() + sum(field_lengths)
+
+    def read(self, part: torch.Tensor, into: torch.Tensor) -> None:
+        """Copy the values of `part`, which is a view of `outline`."""
+        extents = [(length - 1) * stride for length, stride in zip(part.shape, part.stride(), strict=True)]
+        size = (sum(extents) + 1) * part.itemsize
+        if size > _READ_BYTES:
+            widest = extents.index(max(extents))
+            for half, target in zip(part.chunk(2, widest), into.chunk(2, widest), strict=True):
+                self.read(half, target)
+            return
+        buffer = torch.empty(size, dtype=torch.uint8)
+        self._window.seek(self._values_start + int(part.storage_offset()) * part.itemsize)
+        if self._window.readinto(buffer.numpy().data) < size:
+            raise EOFError("a tensor's values end too early")
+        into.copy_(buffer.view(part.dtype).as_strided(part.shape, part.stride()))
+
+
+class _Window(io.RawIOBase):
+    """A stretch of a file, as a file."""
+
+    def __init__(self, descriptor: int, start: int, length: int) -> None:
+        self._descriptor = descriptor
+        self._start = start
+        self._length = length
+        self._position = 0
+        self.error: OSError | None = None
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._length}
+        self._position = max(0, origins[whence] + offset)
+        return self._position
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        rest = memoryview(buffer)[: max(0, self._length - self._position)]
+        before = self._position
+        try:
+            while rest and (count := os.preadv(self._descriptor, [rest], self._start + self._position)):
+                self._position += count
+                rest = rest[count:]
+        except OSError as error:
+            self.error = error
+            raise
+        return self._position - before

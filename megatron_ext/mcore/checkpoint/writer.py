@@ -1,0 +1,128 @@
+"""Writing a model's and its optimizers' tensors. Each rank writes one file, with its share of them."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from megatron.core.optimizer import MegatronOptimizer
+
+from megatron_ext.mcore.checkpoint import optimizer_state, table_of_contents
+from megatron_ext.mcore.checkpoint.data_files import WrittenFile, write_file
+from megatron_ext.mcore.checkpoint.pieces import Box
+from megatron_ext.mcore.checkpoint.shares import share_out
+from megatron_ext.mcore.checkpoint.state import pickled, state_of_chunk
+from megatron_ext.mcore.checkpoint.table_of_contents import Place
+from megatron_ext.mcore.model.chunks import Chunk, gather_weights
+from megatron_ext.parallel import World
+from megatron_ext.runfolder.manifest import FileRecord, OptimizerCounters
+
+_BOX_BYTES = 64 << 20  # larger tensors are split, so that replicas can share them out evenly
+_MEGATRONS_FORMAT = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
+
+
+@dataclass(frozen=True)
+class TensorSnapshot:
+    """This rank's share of a checkpoint: its tensors, and then its pickled objects."""
+
+    items: list[torch.Tensor | bytes]
+    counters: dict[str, OptimizerCounters]
+
+
+class TensorWriter:
+    """Saves one model again and again. Who writes what is settled at the first save, and checked only then.
+
+    `snapshot` is a collective. The other methods use none, and may run on another thread until the next snapshot.
+    """
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._held: tuple[list[Box], list[str]] | None = None
+        self._share: list[int] = []
+        self._host_copies: list[torch.Tensor] = []
+        # Only rank 0 has these: the items of each rank's file, and the table of contents for given lengths of them.
+        self._items_by_rank: list[list[Box | str]] = []
+        self._table: tuple[list[list[int]], bytes] | None = None
+
+    def snapshot(
+        self, chunks: list[Chunk], optimizers: Mapping[str, MegatronOptimizer], *, copy: bool = False
+    ) -> TensorSnapshot:
+        """Fix what this rank will write. Without `copy` that is the live tensors, so no step may follow until then."""
+        gather_weights(chunks)
+        states = [state_of_chunk(chunk) for chunk in chunks]
+        counters = {}
+        for name, optimizer in optimizers.items():
+            counters[name] = optimizer_state.counters_of(self._world, optimizer, chunks)
+            for member in optimizer_state.active_members(optimizer):
+                states.append(optimizer_state.state_of_member(member, chunks, counters[name].stacked, loading=False))
+        originals = [piece for state in states for piece in state.pieces if piece.data.numel() and not piece.is_copy]
+        pieces = [part for piece in originals for part in piece.split(_BOX_BYTES)]
+        objects = {name: data for state in states for name, data in state.objects.items()}
+        self._agree_on_shares([piece.box for piece in pieces], list(objects))
+        tensors = [pieces[number].data for number in self._share]
+        if copy:
+            with self._world.together():  # one node may run out of memory
+                tensors = self._copy_to_host(tensors)
+        return TensorSnapshot([*tensors, *objects.values()], counters)
+
+    def write_share(self, snapshot: TensorSnapshot, folder: Path, on_progress: Callable[[], None]) -> WrittenFile:
+        """Write this rank's file."""
+        return write_file(folder / _file_of(self._world.rank), snapshot.items, on_progress)
+
+    def complete(self, folder: Path, shares: Sequence[WrittenFile]) -> dict[str, FileRecord]:
+        """On rank 0, once all ranks have written: add the files that Megatron needs. Returns the records of all."""
+        lengths = [share.lengths for share in shares]
+        if self._table is None or self._table[0] != lengths:
+            self._table = lengths, table_of_contents.encode(self._places(lengths))
+        records = {_file_of(rank): share.record for rank, share in enumerate(shares)}
+        others = {
+            table_of_contents.NAME: self._table[1],
+            "common.pt": pickled({}),
+            "metadata.json": json.dumps(_MEGATRONS_FORMAT).encode(),
+        }
+        for name, content in others.items():
+            records[name] = write_file(folder / name, [content]).record
+        return records
+
+    def _agree_on_shares(self, boxes: list[Box], objects: list[str]) -> None:
+        world = self._world
+        if not world.any_rank((boxes, objects) != self._held):
+            return
+        held = world.gather_on_rank_0((boxes, objects))
+        shares = world.from_rank_0(lambda: share_out([their_boxes for their_boxes, _ in held]))
+        self._held = boxes, objects
+        self._share = shares[world.rank]
+        self._host_copies = []
+        self._table = None
+        self._items_by_rank = []
+        for (their_boxes, their_objects), share in zip(held, shares, strict=False):  # empty on the other ranks
+            self._items_by_rank.append([*(their_boxes[number] for number in share), *their_objects])
+
+    def _copy_to_host(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The buffers are kept, since to allocate pinned memory takes longer than to fill it."""
+        on_gpu = self._world.device.type == "cuda"
+        if not self._host_copies:
+            self._host_copies = [torch.empty(each.shape, dtype=each.dtype, pin_memory=on_gpu) for each in tensors]
+        for host_copy, tensor in zip(self._host_copies, tensors, strict=True):
+            host_copy.copy_(tensor, non_blocking=on_gpu)
+        if on_gpu:
+            torch.cuda.synchronize()
+        return self._host_copies
+
+    def _places(self, lengths: list[list[int]]) -> Iterator[tuple[Box | str, Place]]:
+        for rank, items in enumerate(self._items_by_rank):
+            file = _file_of(rank)
+            start = 0
+            for item, length in zip(items, lengths[rank], strict=True):
+                yield item, Place(file, start, length)
+                start += length
+
+
+def _file_of(rank: int) -> str:
+    return f"__{rank}_0.distcp"
