@@ -10,6 +10,7 @@ import argparse
 import filecmp
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import megatron_ext
 from megatron_ext.preprocess.tokenize import files as tokenizer_files
 
 
@@ -41,6 +43,35 @@ def measure(command: list[object], checkout: Path | None = None) -> Cost:
     return Cost(usage.ru_utime + usage.ru_stime, time.perf_counter() - started, usage.ru_maxrss / 1024)
 
 
+# Runs our command, and notes the CPU time of its first process whenever that starts a worker or sees one end.
+TIMED_PARENT = """
+import os, pathlib, sys, time
+from megatron_ext.cli import main
+marks = []
+os.register_at_fork(before=lambda: marks.append(time.process_time()))
+wait = os.waitpid
+os.waitpid = lambda *arguments: (wait(*arguments), marks.append(time.process_time()))[0]
+main(sys.argv[2:])
+pathlib.Path(sys.argv[1]).write_text(f"{marks[0]} {marks[-1]}")
+"""
+
+
+def print_serial_share(arguments: list[object]) -> None:
+    """The first process is the only serial part: it starts up, and then hands out tasks and leads the join."""
+    start_ups, shares, totals = [], [], []
+    for _ in range(5):
+        with tempfile.TemporaryDirectory() as scratch:
+            marks = Path(scratch, "marks")
+            command = [sys.executable, "-c", TIMED_PARENT, marks, "preprocess", "--output-prefix", f"{scratch}/ours"]
+            total = measure([*command, *arguments]).cpu
+            start_up, end = map(float, marks.read_text().split())
+        start_ups.append(start_up)
+        shares.append((end - start_up) / total)
+        totals.append(total)
+    start_up, share, total = map(statistics.median, (start_ups, shares, totals))
+    print(f"  serial: {share:.1%} of {total:.1f} CPU s, after a start-up of {start_up:.2f} s ({start_up / total:.1%})")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
@@ -49,6 +80,9 @@ def main() -> None:
     parser.add_argument("--also-python", nargs="*", default=[], help="measure ours in these environments as well")
     parser.add_argument("--cases", nargs="+", default=["gpt2", "smollm2", "large"])
     args = parser.parse_args()
+    for source in (megatron_ext.__path__[0], args.checkout / "megatron"):  # as pip would have done
+        for python in (sys.executable, args.peer_python, *args.also_python):
+            subprocess.run([python, "-m", "compileall", "-qq", source], check=False)
     names = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
     with tempfile.TemporaryDirectory() as scratch:
         for case in args.cases:
@@ -84,6 +118,8 @@ def main() -> None:
                     f"{'identical' if same else 'different'} bytes",
                     flush=True,
                 )
+            if case == "large":
+                print_serial_share([*common, "--tokenizer", tokenizer])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """The `megatron-ext` command. Each subcommand is a module with a class `OPTIONS` and a function `run(options)`."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -50,8 +52,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.parse_args(words)
     command, *arguments = words
     if command == "preprocess":
-        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # it has no use for NumPy's threads, and without any it can fork
+        _prepare_to_preprocess()
     return guarded(lambda: _module_of(command).run(parse(command, arguments)))
+
+
+def _prepare_to_preprocess() -> None:
+    """Before its imports. It has no use for NumPy's threads, and without any it can fork. It makes few cycles."""
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # spares the collections at the exit
 
 
 def parse(command: str, words: Sequence[str]) -> Any:

@@ -82,7 +82,8 @@ class CorpusWriter:
             stack.enter_context(locked(Path(self.prefix + ".writing"), busy))
             sidecar.refuse_later_version(self.prefix)
             stack.callback(self._discard)
-            self._data = stack.enter_context(self._partial(".bin").open("wb"))
+            self._partial(".bin").unlink(missing_ok=True)  # a killed job's worker may still be writing to it
+            self._data = stack.enter_context(self._partial(".bin").open("w+b"))
             self._lengths = stack.enter_context(tempfile.TemporaryFile(dir=folder))
             self._sequence_counts = stack.enter_context(tempfile.TemporaryFile(dir=folder))
             self._cleanup = stack.pop_all()

@@ -13,6 +13,7 @@ from megatron_ext.files import StrPath, locked
 from megatron_ext.messages import get_logger
 from megatron_ext.preprocess import earlier
 from megatron_ext.preprocess.join import Summary, join_parts
+from megatron_ext.preprocess.pool import Pool
 from megatron_ext.preprocess.read import chunks
 from megatron_ext.preprocess.read.base import MAX_DOCUMENT_BYTES, ReadOptions
 from megatron_ext.preprocess.read.formats import FORMATS
@@ -114,7 +115,7 @@ def build_corpus(
 
     preprocessor.folder.parent.mkdir(parents=True, exist_ok=True)
     busy = CorpusError(f"another job is writing {prefix}. Wait for it, or use another prefix.")
-    with locked(Path(prefix + ".lock"), busy, shared=bool(task)):
+    with locked(Path(prefix + ".lock"), busy, shared=bool(task)), Pool(preprocessor.handle, workers) as pool:
         earlier.check_replaceable(preprocessor, files)
         if not rebuild and (summaries := earlier.up_to_date(preprocessor, tasks, left_out, is_share=bool(task))):
             log("The corpus is up to date with its inputs and options")
@@ -123,13 +124,13 @@ def build_corpus(
         if task:
             share, shares = task
             with locked(preprocessor.folder / f"share-{share}-of-{shares}.lock", busy):
-                run_tasks(preprocessor, tasks[share::shares], workers, verbose)
+                run_tasks(preprocessor, tasks[share::shares], pool, verbose)
             return []
         try:
             earlier.check_unfinished_work(preprocessor, tasks)
             if not join:
-                run_tasks(preprocessor, tasks, workers, verbose)
-            return join_parts(preprocessor, tasks)
+                run_tasks(preprocessor, tasks, pool, verbose)
+            return join_parts(preprocessor, tasks, pool)
         finally:
             with suppress(OSError):
                 preprocessor.folder.rmdir()  # only if a failure has left it empty

@@ -1,7 +1,10 @@
 """Joining the tasks' parts into the finished pairs."""
 
+import itertools
 import json
+import os
 import re
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -9,24 +12,35 @@ from pathlib import Path
 from typing import TextIO
 
 import msgspec
+import numpy as np
 
 from megatron_ext.corpus.reader import Corpus
-from megatron_ext.corpus.writer import CorpusWriter
+from megatron_ext.corpus.shared_writer import SharedWriter
 from megatron_ext.errors import CorpusError
 from megatron_ext.files import naming
 from megatron_ext.messages import get_logger
-from megatron_ext.preprocess.parts import Part, read_part
+from megatron_ext.preprocess.parts import read_record
+from megatron_ext.preprocess.pool import Pool, batch_size
 from megatron_ext.preprocess.read.chunks import SkippedRecord, Task
 from megatron_ext.preprocess.read.lines import LineCounter
 from megatron_ext.preprocess.receipts import CorpusReceipt, InputFile, OutputCounts, TaskReceipt
-from megatron_ext.preprocess.tokenize.documents import DocumentEncoder
-from megatron_ext.preprocess.worker import Preprocessor
+from megatron_ext.preprocess.worker import (
+    CopiedTokens,
+    CopyRequest,
+    CopyResult,
+    DeleteRequest,
+    PlacedPart,
+    Preprocessor,
+    Request,
+    Result,
+)
 
 _log = get_logger(__name__)
 
 RECEIPT_SUFFIX = ".receipt.json"
 SKIPPED_SUFFIX = ".skipped.jsonl"
 
+_PARTS_WORTH_A_WORKER = 32
 _WORK_FILE = re.compile(r"task-\d{6,}(\.json|-\d{6,}\.part|[-.].*\.partial)|share-\d+-of-\d+\.lock|skipped\.jsonl")
 
 
@@ -51,7 +65,7 @@ class Summary:
     spelled_special_tokens: int = 0
 
 
-def join_parts(preprocessor: Preprocessor, tasks: list[Task]) -> list[Summary]:
+def join_parts(preprocessor: Preprocessor, tasks: list[Task], pool: Pool[Request, Result]) -> list[Summary]:
     """Write a pair for each key, the list of skipped records and the receipt; then delete the parts."""
     receipts = _receipts_of_all(preprocessor, tasks)
     receipt_path = Path(preprocessor.prefix + RECEIPT_SUFFIX)
@@ -59,7 +73,7 @@ def join_parts(preprocessor: Preprocessor, tasks: list[Task]) -> list[Summary]:
     with ExitStack() as stack:
         writers = [stack.enter_context(_writer(preprocessor, prefix)) for prefix in preprocessor.output_prefixes]
         with naming(new_listing), new_listing.open("w", encoding="utf-8") as file:
-            outputs = _copy(_parts(preprocessor, receipts), writers, _SkippedListing(file), preprocessor.encoder)
+            outputs = _Join(preprocessor, writers, _SkippedListing(file)).run(receipts, pool)
         _check_not_empty(preprocessor, outputs, new_listing)
         receipt_path.unlink(missing_ok=True)  # before the new pairs appear, as the block ends
 
@@ -76,15 +90,15 @@ def join_parts(preprocessor: Preprocessor, tasks: list[Task]) -> list[Summary]:
         fingerprints=fingerprints(preprocessor),
     )
     receipt.write(receipt_path, durable=True)
-    _delete_work(preprocessor.folder)
+    _delete_work(preprocessor.folder, pool)
     return summaries_of(preprocessor, outputs)
 
 
-def _delete_work(folder: Path) -> None:
+def _delete_work(folder: Path, pool: Pool[Request, Result]) -> None:
     """Whatever else the user keeps in the folder stays."""
-    for path in folder.iterdir():
-        if _WORK_FILE.fullmatch(path.name):
-            path.unlink(missing_ok=True)
+    paths = [path for path in folder.iterdir() if _WORK_FILE.fullmatch(path.name)]
+    requests = [DeleteRequest(paths[first :: pool.size]) for first in range(min(pool.size, len(paths)))]
+    list(pool.run(requests, 1))
     with suppress(OSError):
         folder.rmdir()
 
@@ -105,20 +119,9 @@ def _receipts_of_all(preprocessor: Preprocessor, tasks: list[Task]) -> dict[int,
     return receipts
 
 
-def _parts(preprocessor: Preprocessor, receipts: dict[int, TaskReceipt]) -> Iterator[Part]:
-    for task, receipt in receipts.items():
-        for chunk, digest in enumerate(receipt.parts):
-            path = preprocessor.part_path(task, chunk)
-            part = read_part(path)
-            if part is None or part.record.digest != digest:
-                preprocessor.receipt_path(task).unlink()
-                raise CorpusError(f"{path} is damaged. Run again without --join to redo it.")
-            yield part
-
-
-def _writer(preprocessor: Preprocessor, prefix: str) -> CorpusWriter:
+def _writer(preprocessor: Preprocessor, prefix: str) -> SharedWriter:
     encoder = preprocessor.encoder
-    return CorpusWriter(
+    return SharedWriter(
         prefix, dtype=encoder.dtype, eod_token=encoder.eod_token, tokenizer=encoder.tokenizer.describe()
     )
 
@@ -139,30 +142,75 @@ class _SkippedListing:
         self.count += 1
 
 
-def _copy(
-    parts: Iterator[Part], writers: list[CorpusWriter], skipped: _SkippedListing, encoder: DocumentEncoder
-) -> list[OutputCounts]:
-    dtype = writers[0].dtype.name
-    empty = [0] * len(writers)
-    spelled = [0] * len(writers)
-    for part in parts:
-        for key, documents in enumerate(part.documents(dtype)):
-            writers[key].extend_tokens(documents.tokens)
-            writers[key].extend_index(documents.sequence_lengths, documents.sequence_counts)
-            empty[key] += part.record.empty[key]
-            spelled[key] += part.record.spelled[key] if part.record.spelled else encoder.count_spelled(documents)
+class _Join:
+    """The workers copy the tokens, each part to its place. This process follows them with the index, in order."""
+
+    def __init__(self, preprocessor: Preprocessor, writers: list[SharedWriter], skipped: _SkippedListing) -> None:
+        self._preprocessor = preprocessor
+        self._writers = writers
+        self._skipped = skipped
+        self._given_out: deque[CopyRequest] = deque()
+        self._empty = [0] * len(writers)
+        self._spelled = [0] * len(writers)
+
+    def run(self, receipts: dict[int, TaskReceipt], pool: Pool[Request, Result]) -> list[OutputCounts]:
+        parts = sum(len(receipt.parts) for receipt in receipts.values())
+        arrived: dict[int, CopyResult] = {}
+        requests = self._requests(receipts, batch_size(parts, pool.size))
+        for result in pool.run(requests, parts // _PARTS_WORTH_A_WORKER + 1):
+            if isinstance(result, CopyResult):
+                arrived[result.number] = result
+            while self._given_out and self._given_out[0].number in arrived:
+                request = self._given_out.popleft()
+                for part, keys in zip(request.parts, arrived.pop(request.number).parts, strict=True):
+                    self._add(part, keys)
+        return [
+            OutputCounts(
+                documents=writer.documents,
+                tokens=writer.tokens,
+                empty_documents=self._empty[key],
+                skipped_lines=self._skipped.count,
+                spelled_special_tokens=self._spelled[key],
+            )
+            for key, writer in enumerate(self._writers)
+        ]
+
+    def _requests(self, receipts: dict[int, TaskReceipt], size: int) -> Iterator[CopyRequest]:
+        parts = self._placed_parts(receipts)
+        for number in itertools.count():
+            request = CopyRequest(number, list(itertools.islice(parts, size)))
+            if not request.parts:
+                return
+            self._given_out.append(request)
+            yield request
+
+    def _placed_parts(self, receipts: dict[int, TaskReceipt]) -> Iterator[PlacedPart]:
+        for task, receipt in receipts.items():
+            for chunk, digest in enumerate(receipt.parts):
+                path = os.fspath(self._preprocessor.part_path(task, chunk))
+                record = read_record(path)
+                if record is None or record.digest != digest or len(record.shapes) != len(self._writers):
+                    raise self._damaged(task, path)
+                shapes = zip(self._writers, record.shapes, strict=True)
+                yield PlacedPart(task, path, record, [writer.reserve(tokens) for writer, (tokens, _, _) in shapes])
+
+    def _add(self, part: PlacedPart, keys: list[CopiedTokens] | None) -> None:
+        if keys is None:
+            raise self._damaged(part.task, part.path)
+        for key, copied in enumerate(keys):
+            tokens, _, _ = part.record.shapes[key]
+            self._writers[key].take_written(tokens, copied.largest)
+            self._writers[key].extend_index(
+                np.frombuffer(copied.sequence_lengths, "<i4"), np.frombuffer(copied.sequence_counts, "<i4")
+            )
+            self._empty[key] += part.record.empty[key]
+            self._spelled[key] += copied.spelled
         for record in part.record.skipped:
-            skipped.add(record)
-    return [
-        OutputCounts(
-            documents=writer.documents,
-            tokens=writer.tokens,
-            empty_documents=empty[key],
-            skipped_lines=skipped.count,
-            spelled_special_tokens=spelled[key],
-        )
-        for key, writer in enumerate(writers)
-    ]
+            self._skipped.add(record)
+
+    def _damaged(self, task: int, path: str) -> CorpusError:
+        self._preprocessor.receipt_path(task).unlink()
+        return CorpusError(f"{path} is damaged. Run again without --join to redo it.")
 
 
 def _check_not_empty(preprocessor: Preprocessor, outputs: list[OutputCounts], listing: Path) -> None:

@@ -89,6 +89,20 @@ def write_part(
         partial.unlink(missing_ok=True)
 
 
+def read_record(path: str) -> PartRecord | None:
+    """Only the end of the file, which is not checked against the checksum. None if that makes no sense."""
+    with naming(path), open(path, "rb", buffering=0) as file:
+        end = os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES - _LENGTH_BYTES
+        length = int.from_bytes(os.pread(file.fileno(), _LENGTH_BYTES, max(0, end)), "little")
+        if length > end:
+            return None
+        text = os.pread(file.fileno(), length, end - length)
+    try:
+        return msgspec.convert(json.loads(text), PartRecord)
+    except ValueError:
+        return None
+
+
 def read_part(path: Path) -> Part | None:
     """None if the part is missing or damaged. One of a later version is refused."""
     try:

@@ -6,13 +6,14 @@ multiprocessing's pools need that guard wherever they cannot fork, and do not st
 import ctypes
 import gc
 import os
+import selectors
 import signal
 import subprocess
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from multiprocessing.connection import Connection, Pipe, wait
-from typing import Generic, TypeVar, cast
+from multiprocessing.connection import Connection, Pipe
+from typing import Generic, Self, TypeVar, cast
 
 from megatron_ext.errors import CorpusError, Error
 from megatron_ext.preprocess.tokenize.base import ONE_THREAD
@@ -20,6 +21,8 @@ from megatron_ext.preprocess.tokenize.base import ONE_THREAD
 Request = TypeVar("Request")
 Result = TypeVar("Result")
 
+_LARGEST_BATCH = 8
+_BATCHES_FOR_A_WORKER = 3
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
@@ -34,26 +37,42 @@ def tune_process() -> None:
 
 
 class Pool(Generic[Request, Result]):
-    """Hands each request to a free worker.
+    """Hands each request to a free worker. Use it in a `with` block, whose end is that of the workers.
 
     A worker answers with each result that the handler yields, and then with None or with an exception.
 
     Args:
         handler: What the workers call. It must pickle, as must requests and results.
-        workers: How many processes to start.
+        workers: The most processes to start. Each starts when there is work for it.
     """
 
     def __init__(self, handler: Callable[[Request], Iterator[Result]], workers: int) -> None:
         self._handler = handler
-        self._size = workers
+        self.size = workers
+        self._idle: list[Connection] = []
+        self._answers = selectors.PollSelector()
         self._forked: dict[Connection, int] = {}
         self._spawned: dict[Connection, subprocess.Popen[bytes]] = {}
 
-    def run(self, requests: Iterable[Request]) -> Iterator[Result]:
-        """The results as they come. Of several errors, that of the earliest request is raised."""
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+
+    def run(self, requests: Iterable[Request], workers: int) -> Iterator[Result]:
+        """The results as they come. Of several errors, that of the earliest request is raised, and the pool is spent.
+
+        Args:
+            requests: The work.
+            workers: How many processes it is worth. They start first, as reading the requests may start threads.
+        """
         try:
-            workers = [self._fork() if _can_fork() else self._spawn() for _ in range(self._size)]
-            yield from self._dispatch(workers, enumerate(requests))
+            while len(self._idle) < min(workers, self.size):
+                worker = self._fork() if _can_fork() else self._spawn()
+                self._idle.append(worker)
+                self._answers.register(worker, selectors.EVENT_READ)
+            yield from self._dispatch(enumerate(requests))
         except (EOFError, ConnectionError):
             killed = CorpusError(
                 "a preprocessing worker was killed, perhaps for lack of memory. Run the same command again: "
@@ -61,10 +80,9 @@ class Pool(Generic[Request, Result]):
             )
             killed.temporary = True
             raise killed from None
-        finally:
-            self._stop()
 
-    def _dispatch(self, idle: list[Connection], waiting: Iterator[tuple[int, Request]]) -> Iterator[Result]:
+    def _dispatch(self, waiting: Iterator[tuple[int, Request]]) -> Iterator[Result]:
+        idle = self._idle
         busy: dict[Connection, int] = {}  # the number of each worker's request
         errors: dict[int, BaseException] = {}
         while True:
@@ -77,7 +95,8 @@ class Pool(Generic[Request, Result]):
                 raise errors[min(errors)]
             if not busy:
                 return
-            for worker in cast(list[Connection], wait(busy)):
+            for ready, _ in self._answers.select():
+                worker = cast(Connection, ready.fileobj)
                 answer = worker.recv()
                 if isinstance(answer, BaseException):
                     errors[busy.pop(worker)] = answer
@@ -119,6 +138,11 @@ class Pool(Generic[Request, Result]):
             connection.close()
             process.kill()
             process.wait()
+
+
+def batch_size(items: int, workers: int) -> int:
+    """How many items go into one request: several, yet few enough that the workers finish together."""
+    return max(1, min(_LARGEST_BATCH, items // (_BATCHES_FOR_A_WORKER * workers)))
 
 
 def _can_fork() -> bool:

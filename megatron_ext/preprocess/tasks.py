@@ -1,29 +1,35 @@
 """Running the tasks that have no receipt yet on a pool of workers, and writing their receipts."""
 
 import logging
-import sys
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from tqdm import tqdm
-
 from megatron_ext.messages import NOTE, get_logger
 from megatron_ext.preprocess.parts import read_part
-from megatron_ext.preprocess.pool import Pool
+from megatron_ext.preprocess.pool import Pool, batch_size
+from megatron_ext.preprocess.progress import Progress
 from megatron_ext.preprocess.read.chunks import Task
-from megatron_ext.preprocess.receipts import TaskReceipt
-from megatron_ext.preprocess.worker import ChunkRequest, ChunkResult, Preprocessor, TaskResult
+from megatron_ext.preprocess.worker import (
+    BytesDone,
+    ChunkRequest,
+    ChunkResult,
+    Preprocessor,
+    Request,
+    Result,
+    TasksRequest,
+)
 
 _log = get_logger(__name__)
 
 
-def run_tasks(preprocessor: Preprocessor, tasks: list[Task], workers: int, verbose: bool) -> None:
+def run_tasks(preprocessor: Preprocessor, tasks: list[Task], pool: Pool[Request, Result], verbose: bool) -> None:
     """Make the parts and the receipt of each task that lacks them.
 
     Args:
         preprocessor: The settings, and the work itself.
         tasks: All tasks, or one machine's share.
-        workers: The most processes to start.
+        pool: The workers.
         verbose: Whether to show messages and a progress bar.
     """
     level = message_level(verbose)
@@ -34,21 +40,19 @@ def run_tasks(preprocessor: Preprocessor, tasks: list[Task], workers: int, verbo
         return
     tokenizer = preprocessor.encoder.tokenizer
     tokenizer.prepare()
+    workers = pool.size
     read_here = _tasks_to_read_here(pending, preprocessor.chunk_bytes, workers)
     if not read_here:
         workers = min(workers, len(pending))
     _log.log(level, "Tokenizing with %s; %d tasks on %d workers", tokenizer.engine, len(pending), workers)
 
-    tracker = _Tracker(preprocessor, pending)
-    total = sum(task.size for task in pending)
-    interval = 0.2 if sys.stderr.isatty() else 30
-    with _ProgressBar(total=total, unit="B", unit_scale=True, disable=not verbose, mininterval=interval) as bar:
-        requests = _requests(preprocessor, pending, read_here, tracker)
-        for result in Pool(preprocessor.handle, workers).run(requests):
-            tracker.add(result)
+    tracker = _Tracker(preprocessor)
+    with Progress(sum(task.size for task in pending), shown=verbose) as progress:
+        for result in pool.run(_requests(pending, read_here, tracker, workers), workers):
             if isinstance(result, ChunkResult):
-                bar.update(result.file_bytes)
-        bar.update(total - bar.n)
+                tracker.add(result)
+            if isinstance(result, ChunkResult | BytesDone):
+                progress.add(result.file_bytes)
 
 
 def message_level(verbose: bool) -> int:
@@ -88,48 +92,41 @@ class _OpenTask:
 
 
 class _Tracker:
-    """Gathers results, which come in any order, and writes a task's receipt once it has them all."""
+    """For the tasks that this process reads: gathers their results, and writes a receipt once it has them all."""
 
-    def __init__(self, preprocessor: Preprocessor, tasks: list[Task]) -> None:
+    def __init__(self, preprocessor: Preprocessor) -> None:
         self._preprocessor = preprocessor
-        self._open = {task.number: _OpenTask(task) for task in tasks}
+        self._open: dict[int, _OpenTask] = {}
 
-    def add(self, result: ChunkResult | TaskResult) -> None:
-        state = self._open[result.task]
-        if isinstance(result, ChunkResult):
-            state.results[result.number] = result
-        else:
-            state.chunks = result.chunks
-        if len(state.results) == state.chunks:
-            self._write_receipt(self._open.pop(result.task))
-
-    def _write_receipt(self, state: _OpenTask) -> None:
-        results = [state.results[number] for number in sorted(state.results)]
-        settings = self._preprocessor.settings
-        receipt = TaskReceipt(
-            tokenizer=settings.tokenizer,
-            options=settings.options,
-            inputs=state.task.ranges,
-            parts=[each.digest for each in results],
-            skipped=sum(each.skipped for each in results),
-        )
-        receipt.write(self._preprocessor.receipt_path(state.task.number), durable=False)
-
-
-def _requests(
-    preprocessor: Preprocessor, tasks: list[Task], read_here: set[int], tracker: _Tracker
-) -> Iterator[Task | ChunkRequest]:
-    for task in tasks:
-        preprocessor.receipt_path(task.number).unlink(missing_ok=True)
-        if task.number not in read_here:
-            yield task
-            continue
+    def requests_of(self, task: Task) -> Iterator[ChunkRequest]:
+        self._preprocessor.receipt_path(task.number).unlink(missing_ok=True)
+        state = self._open[task.number] = _OpenTask(task)
         chunks = 0
-        for request in preprocessor.requests_of(task):
+        for request in self._preprocessor.requests_of(task):
             yield request
             chunks += 1
-        tracker.add(TaskResult(task.number, chunks))
+        state.chunks = chunks
+        self._close_if_done(state)
+
+    def add(self, result: ChunkResult) -> None:
+        if state := self._open.get(result.task):
+            state.results[result.number] = result
+            self._close_if_done(state)
+
+    def _close_if_done(self, state: _OpenTask) -> None:
+        if len(state.results) == state.chunks:
+            del self._open[state.task.number]
+            self._preprocessor.write_receipt(state.task, [state.results[number] for number in range(state.chunks)])
 
 
-class _ProgressBar(tqdm):  # type: ignore[type-arg]
-    monitor_interval = 0  # its thread would keep the pool from forking
+def _requests(tasks: list[Task], read_here: set[int], tracker: _Tracker, workers: int) -> Iterator[Request]:
+    """In the order of the inputs, so that of several errors the first is reported. Batches shrink towards the end."""
+    waiting = deque(tasks)
+    while waiting:
+        batch = [waiting.popleft()]
+        if batch[0].number in read_here:
+            yield from tracker.requests_of(batch[0])
+            continue
+        while len(batch) < batch_size(len(waiting), workers) and waiting[0].number not in read_here:
+            batch.append(waiting.popleft())
+        yield TasksRequest(batch)

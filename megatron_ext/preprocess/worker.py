@@ -1,20 +1,24 @@
-"""What a worker process does: turn a chunk of records into a part, unless that part is there already."""
+"""What a worker process does: turn a chunk of records into a part, and later copy that part into the corpus."""
 
+import os
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import msgspec
 import xxhash
 
-from megatron_ext.files import digest_of
-from megatron_ext.preprocess.parts import read_part, write_part
+from megatron_ext.files import digest_of, naming
+from megatron_ext.preprocess.parts import PartRecord, read_part, write_part
 from megatron_ext.preprocess.read.base import ReadOptions
 from megatron_ext.preprocess.read.chunks import Chunk, Task, parse_chunk, read_chunks
 from megatron_ext.preprocess.receipts import OutputSettings, Settings, TaskReceipt, TokenizerSettings
 from megatron_ext.preprocess.tokenize.documents import DocumentEncoder
+
+_REPORT_SECONDS = 1
 
 
 class ChunkRequest(NamedTuple):
@@ -35,11 +39,59 @@ class ChunkResult(NamedTuple):
     file_bytes: int
 
 
-class TaskResult(NamedTuple):
-    """A task is read to its end, and had this many chunks."""
+class TasksRequest(NamedTuple):
+    """Whole tasks. Several go together, as each message costs the parent time, and the parent is serial."""
+
+    tasks: list[Task]
+
+
+class BytesDone(NamedTuple):
+    """So many more bytes of the tasks' files are done."""
+
+    file_bytes: int
+
+
+class PlacedPart(NamedTuple):
+    """A part, and where its tokens belong in the pairs that are being written."""
 
     task: int
-    chunks: int
+    path: str
+    record: PartRecord
+    targets: list[tuple[str, int]]
+    """For each key, a file and the byte at which to begin."""
+
+
+class CopyRequest(NamedTuple):
+    """Copy these parts' tokens to their places."""
+
+    number: int
+    parts: list[PlacedPart]
+
+
+class CopiedTokens(NamedTuple):
+    """What a pair's index and sidecar need to know of them."""
+
+    sequence_lengths: bytes
+    sequence_counts: bytes
+    largest: int
+    spelled: int
+
+
+class CopyResult(NamedTuple):
+    """For each part, an entry for each key, or None if the part is damaged."""
+
+    number: int
+    parts: list[list[CopiedTokens] | None]
+
+
+class DeleteRequest(NamedTuple):
+    """Files that are no longer needed."""
+
+    paths: list[Path]
+
+
+Request: TypeAlias = TasksRequest | ChunkRequest | CopyRequest | DeleteRequest
+Result: TypeAlias = BytesDone | ChunkResult | CopyResult
 
 
 @dataclass(frozen=True)
@@ -77,7 +129,7 @@ class Preprocessor:
             ),
         )
 
-    @property
+    @cached_property
     def folder(self) -> Path:
         """Holds the parts and the tasks' receipts, until they are joined."""
         return Path(self.prefix + ".parts")
@@ -111,16 +163,66 @@ class Preprocessor:
         for number, chunk in enumerate(read_chunks(task, self.reading, self.chunk_bytes)):
             yield ChunkRequest(task.number, number, chunk)
 
-    def handle(self, request: Task | ChunkRequest) -> Iterator[ChunkResult | TaskResult]:
-        """Do a whole task, or one chunk that another process has read."""
-        if isinstance(request, ChunkRequest):
+    def write_receipt(self, task: Task, results: list[ChunkResult]) -> None:
+        """Mark the task as finished. `results` are those of all its chunks, in their order."""
+        receipt = TaskReceipt(
+            tokenizer=self.settings.tokenizer,
+            options=self.settings.options,
+            inputs=task.ranges,
+            parts=[each.digest for each in results],
+            skipped=sum(each.skipped for each in results),
+        )
+        receipt.write(self.receipt_path(task.number), durable=False)
+
+    def handle(self, request: Request) -> Iterator[Result]:
+        """A worker's answers to one request."""
+        if isinstance(request, ChunkRequest):  # another process has read it
             yield self._make_part(request)
-            return
-        chunks = 0
-        for chunk_request in self.requests_of(request):
-            yield self._make_part(chunk_request)
-            chunks += 1
-        yield TaskResult(request.number, chunks)
+        elif isinstance(request, CopyRequest):
+            yield CopyResult(request.number, [self._copy_part(part) for part in request.parts])
+        elif isinstance(request, DeleteRequest):
+            for path in request.paths:
+                path.unlink(missing_ok=True)
+        else:
+            yield from self._do_tasks(request.tasks)
+
+    def _do_tasks(self, tasks: list[Task]) -> Iterator[BytesDone]:
+        unreported = 0
+        last_report = time.monotonic()
+        for task in tasks:
+            self.receipt_path(task.number).unlink(missing_ok=True)
+            results = []
+            for request in self.requests_of(task):
+                results.append(self._make_part(request))
+                unreported += results[-1].file_bytes
+                if time.monotonic() - last_report > _REPORT_SECONDS:
+                    yield BytesDone(unreported)
+                    unreported = 0
+                    last_report = time.monotonic()
+            self.write_receipt(task, results)
+        yield BytesDone(unreported)
+
+    def _copy_part(self, placed: PlacedPart) -> list[CopiedTokens] | None:
+        part = read_part(Path(placed.path))
+        if part is None or part.record != placed.record:
+            return None
+        copied = []
+        for key, documents in enumerate(part.documents(self.encoder.dtype)):
+            target, start = placed.targets[key]
+            with naming(target), open(target, "r+b") as file:
+                file.seek(start)
+                file.write(documents.tokens.data)
+                file.flush()
+                os.fsync(file.fileno())  # or the parent would have all of it to flush at the end
+            copied.append(
+                CopiedTokens(
+                    sequence_lengths=documents.sequence_lengths.tobytes(),
+                    sequence_counts=documents.sequence_counts.tobytes(),
+                    largest=int(documents.tokens.max(initial=0)),
+                    spelled=part.record.spelled[key] if part.record.spelled else self.encoder.count_spelled(documents),
+                )
+            )
+        return copied
 
     def _make_part(self, request: ChunkRequest) -> ChunkResult:
         path = self.part_path(request.task, request.number)
