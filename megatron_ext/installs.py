@@ -6,8 +6,6 @@ import os
 import platform
 from pathlib import Path
 
-from packaging.version import Version
-
 from megatron_ext import __version__
 
 CPU_VARIABLE = "MEGATRON_EXT_CPU"
@@ -56,7 +54,7 @@ def problems() -> list[str]:
     if _has_bare_transformer_engine():
         found.append(
             "transformer-engine is installed without its compiled parts, and then megatron.core fails to import. "
-            'Uninstall it, or run: pip install --no-build-isolation "transformer-engine[pytorch,core_cu13]"'
+            'Uninstall it, or run: pip install --no-build-isolation "transformer-engine[pytorch]"'
         )
     if _folder_of("apex") and not has_nvidia_apex():
         found.append(
@@ -68,8 +66,6 @@ def problems() -> list[str]:
     megatron = version_of("megatron-core")
     if megatron is None and not _is_importable("megatron"):  # a checkout has no version
         found.append("megatron-core is not installed. Its wheels are for Linux and Python 3.11 to 3.13.")
-    if megatron and Version(megatron) >= Version("0.17") and not _is_importable("triton"):
-        found.append(f"megatron-core {megatron} imports triton without declaring it. Run: pip install triton")
     return found
 
 

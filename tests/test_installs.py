@@ -3,10 +3,13 @@
 import os
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 from megatron_ext import installs
-from tests.helpers import command
+from tests.helpers import ROOT, command
 
 
 def python(script, **files):
@@ -93,10 +96,14 @@ mx.build_optimizer(mx.build_gpt(mx.initialize(mx.Layout()), **sizes), lr=1)
     assert "ConfigError: Apex is installed without" in result.stderr, result.stderr
 
 
-def test_a_missing_triton_is_explained():
-    script = "import sys; sys.modules['triton'] = None; from megatron_ext import installs; print(installs.problems())"
-    files = {"megatron_core-0.21.0.dist-info/METADATA": "Name: megatron-core\nVersion: 0.21.0\n"}
-    assert "pip install triton" in python(script, **files).stdout
+def test_a_containers_torch_and_triton_satisfy_us():
+    """NVIDIA's has a pre-release of torch, and its triton is the distribution pytorch-triton."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    required = {each.name: each for each in map(Requirement, project["dependencies"])}
+    assert "triton" not in required and required["torch"].specifier.contains("2.9.0a0+145a3a7", prereleases=True)
+    assert [Requirement(each).extras for each in project["optional-dependencies"]["te"]] == [{"pytorch"}]
+    result = python("import sys; sys.modules['triton'] = None; import megatron_ext as mx; mx.Trainer, mx.build_gpt")
+    assert result.returncode == 0, result.stderr
 
 
 def test_doctor_on_a_sound_install():

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from megatron_ext.corpus.prefixes import output_prefix
 from megatron_ext.errors import ConfigError
 from megatron_ext.launch import slurm
+from megatron_ext.launch.mounts import JobPaths
 from megatron_ext.launch.slurm_options import SlurmOptions
 from megatron_ext.messages import get_logger
 from megatron_ext.options import REQUIRED, NonNegativeInt, Options, PositiveInt, group, option, to_words
@@ -123,8 +124,9 @@ def _submit(options: PreprocessOptions) -> None:
     # A bad tokenizer is refused now, and one from the hub is fetched once and not by every share.
     load_tokenizer(TokenizerSpec(options.tokenizer, options.merge_file, engine=options.engine))
     words = ["preprocess", *to_words(options, leave_out={"shares", "dry_run", *options_of(SlurmOptions)})]
+    read = [Path(path) for path in (*files, options.tokenizer, options.merge_file) if path]
     slurm_job = replace(options.slurm_job, cpus_per_task=options.slurm_job.cpus_per_task or options.workers)
-    allocation = slurm_job.allocation("preprocess", Path(prefix + ".logs"))
+    allocation = slurm_job.allocation("preprocess", Path(prefix + ".logs"), JobPaths(read, [Path(prefix).parent]))
     array_script = slurm.array_script(allocation, options.shares or count_shares(files), words)
     if options.dry_run:
         print(array_script)

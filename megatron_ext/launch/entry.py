@@ -29,7 +29,7 @@ def run_rank(work: Callable[[], None], script: str, status_of: Callable[[BaseExc
     """
     signals.die_with_parent()
     _take_the_users_numbering()
-    _stop_ignoring_signals(script)
+    _unblock_stop_signals(script)
     if channel.VARIABLE not in os.environ:  # as when the user runs the command that --dry-run printed
         work()
         return
@@ -58,13 +58,14 @@ def _take_the_users_numbering() -> None:
     os.environ.update(RANK=str(rank), ROLE_RANK=str(rank), GROUP_RANK=node, MASTER_ADDR=address, MASTER_PORT=port)
 
 
-def _stop_ignoring_signals(script: str) -> None:
-    """torchrun ignores the stop signals, and we inherited that."""
+def _unblock_stop_signals(script: str) -> None:
+    """torchrun has them blocked, and we inherited that."""
     for number in signals.STOP_SIGNALS:
         if script == RECIPE:
             signal.signal(number, signals.note)  # a stop during start-up is honoured once training has begun
         else:
             signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
 
 
 def _report_at_os_exit(launcher: Channel) -> None:

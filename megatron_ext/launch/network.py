@@ -3,7 +3,10 @@
 gloo would otherwise advertise whatever the host name resolves to, which is often the loopback address.
 """
 
+import os
+import re
 import socket
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +35,15 @@ def route_to_master(nodes: Nodes) -> Route:
         return Route(address, _LOOPBACK)
     # This is node 0, whose own name resolves to loopback, as on Debian. The others come in by its default route.
     return _default_route()
+
+
+def nccl_interface_is_configured() -> bool:
+    """Whether one of NCCL's files of settings names the interface. A variable of ours would override that."""
+    for path in (os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
+        with suppress(OSError):
+            if re.search(rb"^NCCL_SOCKET_IFNAME=", Path(path).read_bytes(), re.MULTILINE):
+                return True
+    return False
 
 
 def _own_address_towards(host: str, port: int) -> str | None:

@@ -1,6 +1,7 @@
 """Where this node stands in its job: from flags, or from what Slurm or Kubeflow put into the environment."""
 
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Mapping
@@ -9,6 +10,8 @@ from dataclasses import dataclass
 from megatron_ext.errors import ConfigError, whole
 
 _DEFAULT_PORT = 29500
+_KUBEFLOWS_PORT = 23456
+_LAST_PORT = 65535
 _PORTS_PER_JOB = 3
 _STEP_NODES = "SLURM_STEP_NUM_NODES"  # set under srun, and not in a shell that only holds an allocation
 
@@ -22,22 +25,30 @@ class Nodes:
         rank: This node's number, from 0.
         master_addr: The address of node 0.
         master_port: The port on node 0 at which the nodes' torchruns meet.
+        numbered: False if nothing says which node this is. torchrun then numbers them, and `rank` means nothing.
     """
 
     count: int = 1
     rank: int = 0
     master_addr: str = "127.0.0.1"
     master_port: int = _DEFAULT_PORT
+    numbered: bool = True
 
     @property
     def store_port(self) -> int:
         """The port at which the ranks meet, where torchrun keeps the master port to itself."""
-        return self.master_port + 1
+        return self._further_port(1)
 
     @property
     def peers_port(self) -> int:
         """The port at which the launchers meet."""
-        return self.master_port + 2
+        return self._further_port(2)
+
+    def _further_port(self, number: int) -> int:
+        """They follow the master port, or precede it where there is no room."""
+        if self.master_port + _PORTS_PER_JOB - 1 > _LAST_PORT:
+            return self.master_port - number
+        return self.master_port + number
 
 
 def find_nodes(
@@ -60,6 +71,14 @@ def find_nodes(
         return Nodes()
     if rank is None:
         rank = _node_rank(environment)
+    pod = _kubeflow_worker(environment)
+    if rank is None and pod:  # a PyTorchJob without a Master gives no rank
+        rank = int(pod["number"])
+    if not addr and (endpoint := _endpoint(environment, pod)):
+        addr = endpoint[0]
+        port = endpoint[1] if port is None else port
+        if rank is None:
+            return Nodes(count, 0, addr, checked_port(port), numbered=False)
     if rank is None or not 0 <= rank < count:
         raise ConfigError(f"a job of {count} nodes needs a --node-rank from 0 to {count - 1}; got {rank}.")
     if not addr:
@@ -70,10 +89,30 @@ def find_nodes(
 
 
 def checked_port(port: int) -> int:
-    """Return `port` if it and the two after it are ports, or refuse it."""
-    if not 0 < port <= 65533:
-        raise ConfigError(f"--master-port must be from 1 to 65533, not {port}.")
+    """Return `port` if it is one, or refuse it."""
+    if not 0 < port <= _LAST_PORT:
+        raise ConfigError(f"--master-port must be from 1 to {_LAST_PORT}, not {port}.")
     return port
+
+
+def _kubeflow_worker(environment: Mapping[str, str]) -> re.Match[str] | None:
+    """The parts of this pod's name, if it is a PyTorchJob's worker."""
+    if "PET_NNODES" not in environment:
+        return None
+    return re.fullmatch(r"(?P<workers>.+-worker)-(?P<number>\d+)", environment.get("HOSTNAME", ""))
+
+
+def _endpoint(environment: Mapping[str, str], pod: re.Match[str] | None) -> tuple[str, int] | None:
+    """Where a PyTorchJob without a Master meets: at the endpoint of its elasticPolicy, or else at its first worker."""
+    if environment.get("PET_MASTER_ADDR") or environment.get("MASTER_ADDR"):
+        return None
+    if endpoint := environment.get("PET_RDZV_ENDPOINT"):
+        match = re.fullmatch(r"(.+?)(?::(\d+))?", endpoint, re.DOTALL)
+        if match:
+            return match[1], int(match[2] or _KUBEFLOWS_PORT)
+    if pod:
+        return f"{pod['workers']}-0", _KUBEFLOWS_PORT
+    return None
 
 
 def _number(environment: Mapping[str, str], *names: str) -> int | None:
@@ -89,6 +128,14 @@ def _number(environment: Mapping[str, str], *names: str) -> int | None:
 
 
 def _node_count(count: int | None, environment: Mapping[str, str]) -> int:
+    if count is None and ":" in environment.get("PET_NNODES", ""):
+        fewest, _, most = environment["PET_NNODES"].partition(":")
+        if fewest != most:
+            raise ConfigError(
+                f"PET_NNODES asks for {fewest} to {most} nodes, and a job keeps its size while it runs. Give "
+                "elasticPolicy equal minReplicas and maxReplicas. The next job can resume on another number of nodes."
+            )
+        count = _number({"PET_NNODES": most}, "PET_NNODES")
     if count is None:
         count = _number(environment, "PET_NNODES", _STEP_NODES, "WORLD_SIZE")
     if count is None:

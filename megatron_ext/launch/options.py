@@ -72,7 +72,8 @@ class LaunchOptions(Options):
     master_addr: str | None = option(None, "the address of node 0; by default from Slurm or Kubeflow", metavar="HOST")
     master_port: Annotated[int, Range(0, 65535)] | None = option(
         None,
-        "the first of three ports that several nodes use on node 0; by default 29500, or one for each Slurm job",
+        "the port on node 0 at which several nodes meet, which use two more beside it; by default 29500, or "
+        "one for each Slurm job",
         metavar="PORT",
     )
     max_restarts: NonNegativeInt = option(0, "restart the job this often after a crash", metavar="N")

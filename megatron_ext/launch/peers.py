@@ -58,6 +58,8 @@ class Peers:
 
     def start(self) -> None:
         """Begin to listen in the background."""
+        if not self._nodes.numbered:
+            return
         if self._nodes.rank > 0:
             threading.Thread(target=self._connect, daemon=True).start()
         elif self._nodes.count > 1:

@@ -6,13 +6,14 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 from megatron_ext.errors import ConfigError
-from megatron_ext.signals import FINISHED, REFUSED, STOPPED
+from megatron_ext.launch.mounts import Mount
+from megatron_ext.signals import FINISHED, REFUSED, SAVES_VARIABLE, STOPPED
 
 Directives: TypeAlias = Mapping[str, str | None]
 """Options of sbatch by their long names, without the dashes. A switch has the value None."""
@@ -24,18 +25,26 @@ UNSAVED = ".unsaved"
 _TRAINING = """\
 [ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 logs={logs}
-# The warning reaches `launch` on each node, which has the ranks save and then exits with {stopped}.
-# This shell gets SIGTERM when the job is cancelled or pre-empted, and then Slurm alone decides on a requeue.
-trap 'terminated=1' TERM
+failures=$logs/$SLURM_JOB_ID.failures
+export {saves_variable}=$logs/$SLURM_JOB_ID/saves.txt  # the Trainer lists its checkpoints here
+saves() {{ cat "${saves_variable}" 2>/dev/null | wc -l; }}
+saves_before=$(saves)
 rm -f "$logs/$SLURM_JOB_ID/{unsaved}"
 
+# The warning reaches `launch` on each node, which has the ranks save and then exits with {stopped}.
+# This shell gets SIGTERM at the time limit, and when the job is cancelled or pre-empted.
+trap 'terminated=1' TERM
 {srun} --kill-on-bad-exit=0 --wait=120 \\
     {launch} --log-dir "$logs/$SLURM_JOB_ID" \\
     {target} &
 step=$!
 wait $step
 status=$?
-if [ -n "$terminated" ]; then
+timed_out() {{ [ "$(squeue --noheader --jobs "$SLURM_JOB_ID" --states all --format %r)" = TimeLimit ]; }}
+if [ $status != {finished} ] && timed_out; then  # Slurm is about to kill this shell, so there is no waiting for a save
+    status={stopped}
+    touch "$logs/$SLURM_JOB_ID/{unsaved}"
+elif [ -n "$terminated" ]; then  # Slurm alone decides on a requeue
     wait $step
     exit $?
 fi
@@ -43,14 +52,21 @@ fi
 case $status in
     {finished} | {refused}) exit $status ;;  # finished, or refused for a reason that a retry would meet again
 esac
-if [ $status = {stopped} ] && [ ! -e "$logs/$SLURM_JOB_ID/{unsaved}" ]; then
-    rm -f "$logs/$SLURM_JOB_ID.failures"
-else  # a stop without a checkpoint counts as a failure, or the job could begin anew for ever
-    echo "status $status" >> "$logs/$SLURM_JOB_ID.failures"
-    if [ "$(wc -l < "$logs/$SLURM_JOB_ID.failures")" -gt {max_requeues} ]; then
-        echo "Ended with status $status and no checkpoint, and {max_requeues} requeues are used up." >&2
-        exit $status
-    fi
+# Without a limit on attempts that get nowhere, the job could begin anew for ever.
+allowed={max_requeues}
+if [ "$(saves)" -gt "$saves_before" ]; then
+    rm -f "$failures"
+    [ $status = {stopped} ] || echo "status $status" >> "$failures"
+elif [ "$saves_before" = 0 ] && [ $status = {stopped} ] && [ ! -e "$logs/$SLURM_JOB_ID/{unsaved}" ]; then
+    # A loop that lists no checkpoints says that it has saved. That is believed, unless it keeps stopping at once.
+    allowed=$((allowed + 2))
+    if [ $SECONDS -ge 60 ]; then rm -f "$failures"; else echo "status $status" >> "$failures"; fi
+else
+    echo "status $status" >> "$failures"
+fi
+if [ "$(cat "$failures" 2>/dev/null | wc -l)" -gt $allowed ]; then
+    echo "Ended with status $status and no new checkpoint, and $allowed requeues are used up." >&2
+    exit $status
 fi
 echo "Ended with status $status; queueing the job again."
 scontrol requeue "$SLURM_JOB_ID"
@@ -66,13 +82,13 @@ class Allocation:
         options: The user's options for sbatch.
         logs: The folder for the job's output, and for a copy of its script.
         container_image: An image to run the tasks in, through Pyxis.
-        container_mounts: What the container sees. By default, the current folder.
+        mounts: What the container sees.
     """
 
     options: Directives
     logs: Path
     container_image: str | None = None
-    container_mounts: str | None = None
+    mounts: Sequence[Mount] = ()
 
     def header(self, fixed: Directives, defaults: Directives) -> str:
         """The start of a batch script. The user's options may replace `defaults`, but not those that are `fixed`."""
@@ -81,18 +97,25 @@ class Allocation:
             raise ConfigError(f"the batch script sets --{min(clashes)} itself, so it cannot be given through --sbatch.")
         folder = str(self.logs).replace("%", "%%")
         file_name = "%A_%a.out" if "array" in fixed else "%j.out"
-        options = {"output": f"{folder}/{file_name}", "open-mode": "append", **defaults, **self.options, **fixed}
+        options: dict[str, str | None] = {"output": f"{folder}/{file_name}", "open-mode": "append"}
+        options |= {**self._whole_nodes(), **defaults, **self.options, **fixed}
         directives = "".join(_directive(name, value) for name, value in options.items())
         return f"#!/bin/bash\n{directives}\ncd {shlex.quote(os.getcwd())} || exit 1\n"
+
+    def _whole_nodes(self) -> Directives:
+        """A site's default may be one CPU and little memory for a task, and ours is the only one on its node."""
+        if self.options.keys() & {"cpus-per-task", "cpus-per-gpu", "oversubscribe"}:
+            return {}
+        if self.options.keys() & {"mem", "mem-per-cpu", "mem-per-gpu"}:
+            return {"exclusive": None}
+        return {"exclusive": None, "mem": "0"}  # 0 is all of it
 
     def srun(self) -> str:
         """The start of a command that runs on the allocated nodes, in the container if there is one."""
         if not self.container_image:
-            if self.container_mounts:
-                raise ConfigError("--container-mounts needs --container-image.")
             return "srun"
         here = os.getcwd()
-        mounts = self.container_mounts or f"{here}:{here}"
+        mounts = ",".join(mount.text for mount in self.mounts)
         image = self.container_image
         return shlex.join(
             ["srun", f"--container-image={image}", f"--container-mounts={mounts}", f"--container-workdir={here}"]
@@ -127,7 +150,7 @@ def training_script(
         launch: The word "launch" and its flags, without --log-dir.
         target: The script and its arguments.
         warning_seconds: How long before the time limit the ranks are told to save.
-        max_requeues: How often in a row a failing job is queued again.
+        max_requeues: How often in a row a job without a new checkpoint is queued again.
     """
     limit = _limit_in_seconds(allocation.options.get("time"))
     if limit and limit <= warning_seconds:
@@ -144,6 +167,7 @@ def training_script(
         refused=REFUSED,
         stopped=STOPPED,
         unsaved=UNSAVED,
+        saves_variable=SAVES_VARIABLE,
     )
     fixed = {"nodes": str(nodes), "ntasks-per-node": "1", "signal": f"USR1@{warning_seconds}"}
     return allocation.header(fixed, defaults={"requeue": None}) + body
@@ -178,11 +202,10 @@ def join_script(allocation: Allocation, array_job: str, words: list[str]) -> str
 
 def _single_task(allocation: Allocation, words: list[str]) -> str:
     """The command of a job with one task. It runs in the batch shell, unless srun must start a container."""
-    srun = allocation.srun()  # in any case, as it checks the container's options
     command = allocation.megatron_ext(words)
     if not allocation.container_image:
         return command
-    return f'{srun} --cpus-per-task="$SLURM_CPUS_ON_NODE" {command}'
+    return f'{allocation.srun()} --cpus-per-task="$SLURM_CPUS_ON_NODE" {command}'
 
 
 def submit(script: str, allocation: Allocation) -> str:
@@ -191,7 +214,8 @@ def submit(script: str, allocation: Allocation) -> str:
         raise ConfigError(
             "there is no sbatch on this machine. Submit from a login node, or see the script with --dry-run."
         )
-    allocation.logs.mkdir(parents=True, exist_ok=True)
+    for folder in (allocation.logs, *(mount.target for mount in allocation.mounts if mount.is_output)):
+        folder.mkdir(parents=True, exist_ok=True)
     result = subprocess.run(["sbatch", "--parsable"], input=os.fsencode(script), capture_output=True, check=False)
     job = result.stdout.decode().strip().partition(";")[0]  # it prints "JOB" or "JOB;CLUSTER"
     if not job.isdigit():

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from megatron_ext.errors import ConfigError
+from megatron_ext.launch.mounts import JobPaths, mounts_for
 from megatron_ext.launch.slurm import Allocation
 from megatron_ext.options import Options, PositiveInt, option
 
@@ -20,7 +22,7 @@ class SlurmOptions(Options):
     container_image: str | None = option(None, "run in this image, through Pyxis", metavar="IMAGE", needs="slurm")
     container_mounts: str | None = option(
         None,
-        "the folders that the container sees, separated by commas (default: the current folder)",
+        "the folders that the container sees, separated by commas (default: those that the job names)",
         metavar="SOURCE:TARGET",
         needs="slurm",
     )
@@ -32,12 +34,13 @@ class SlurmOptions(Options):
         needs="slurm",
     )
 
-    def allocation(self, name: str, logs: Path) -> Allocation:
+    def allocation(self, name: str, logs: Path, paths: JobPaths) -> Allocation:
         """The allocation that these options ask for.
 
         Args:
             name: The job's name, unless `job_name` gives one.
             logs: The folder for the job's output and for a copy of its script.
+            paths: What the job reads and writes, which a container must see.
         """
         directives: dict[str, str | None] = {"job-name": name}
         for key, value in self._named_directives().items():
@@ -46,7 +49,12 @@ class SlurmOptions(Options):
         for text in self.sbatch:
             key, equals, value = text.removeprefix("--").partition("=")
             directives[key] = value if equals else None
-        return Allocation(directives, logs, self.container_image, self.container_mounts)
+        if not self.container_image:
+            if self.container_mounts:
+                raise ConfigError("--container-mounts needs --container-image.")
+            return Allocation(directives, logs)
+        paths = JobPaths(paths.read, [*paths.written, logs])
+        return Allocation(directives, logs, self.container_image, mounts_for(paths, self.container_mounts))
 
     def _named_directives(self) -> dict[str, str | int | None]:
         """The options of sbatch that have a flag of their own here."""

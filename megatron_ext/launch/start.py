@@ -9,6 +9,7 @@ from pathlib import Path
 from megatron_ext.errors import ConfigError, whole
 from megatron_ext.files import local_path
 from megatron_ext.launch import slurm
+from megatron_ext.launch.mounts import JobPaths, paths_among
 from megatron_ext.launch.nodes import checked_port, find_nodes, gpu_count
 from megatron_ext.launch.options import LaunchOptions, TrainingSlurmOptions
 from megatron_ext.launch.torchrun import LaunchConfig
@@ -31,9 +32,16 @@ def config_of_this_node(options: LaunchOptions) -> LaunchConfig:
         nproc=_ranks_on_this_node(options),
         cpu=options.cpu,
         nodes=nodes,
-        max_restarts=options.max_restarts,
+        max_restarts=_max_restarts(options),
         mode=options.mode,
     )
+
+
+def _max_restarts(options: LaunchOptions) -> int:
+    from_kubeflow = os.environ.get("PET_MAX_RESTARTS", "")
+    if "max_restarts" not in options.given and from_kubeflow.isdigit():
+        return int(from_kubeflow)
+    return options.max_restarts
 
 
 def _ranks_on_this_node(options: LaunchOptions) -> int:
@@ -79,13 +87,13 @@ class BatchJob:
     ranks: int | None
 
 
-def batch_job(options: LaunchOptions) -> BatchJob:
-    """Write the batch script for `launch --slurm`."""
+def batch_job(options: LaunchOptions, paths: JobPaths | None = None) -> BatchJob:
+    """Write the batch script for `launch --slurm`. Without `paths`, they are guessed from the script's arguments."""
     _check_for_slurm(options)
     job = options.slurm_job
     nodes = options.nnodes or 1
     logs = local_path(options.log_dir or _LOGS, "--log-dir")
-    allocation = job.allocation(Path(options.script).stem, logs)
+    allocation = job.allocation(Path(options.script).stem, logs, paths or paths_among(options.script_and_arguments))
     # Slurm tells each node the size of the job, and the batch script adds the log folder.
     on_each_node = replace(options, nnodes=None, log_dir=None, dry_run=False, slurm_job=TrainingSlurmOptions())
     script = slurm.training_script(

@@ -259,7 +259,9 @@ def _unix_server(backlog: int) -> Iterator[socket.socket]:
 
 
 def _prepare_torchrun() -> None:
-    """In the child, before it becomes torchrun: it must die with us, and leave the stop signals to the ranks."""
+    """In the child, before it becomes torchrun: it must die with us, and leave the stop signals to the ranks.
+
+    They are blocked, as torchrun up to torch 2.8 installs its own handlers whatever it is told.
+    """
     signals.die_with_parent()
-    for number in signals.STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from megatron_ext.installs import CPU_VARIABLE
-from megatron_ext.launch.network import Route, route_to_master
+from megatron_ext.launch.network import Route, nccl_interface_is_configured, route_to_master
 from megatron_ext.launch.nodes import Nodes
 
 RECIPE = "pretrain"
@@ -18,6 +18,8 @@ NODE_VARIABLE = "MEGATRON_EXT_NODE"
 
 Mode: TypeAlias = Literal["script", "stock-megatron", "stock-instant"]
 """How a rank runs the script: as it is, adapted and on its own datasets, or adapted and on ours."""
+
+_MEETING_SECONDS = 900  # for the last node to start, as when it has an image to pull
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,8 @@ class LaunchConfig:
 
     @property
     def _uses_c10d(self) -> bool:
-        """Of torchrun's ways for several nodes to meet, only c10d restarts reliably."""
-        return self.nodes.count > 1 and self.max_restarts > 0
+        """Of torchrun's ways for several nodes to meet, only c10d restarts reliably, or numbers the nodes itself."""
+        return self.nodes.count > 1 and (self.max_restarts > 0 or not self.nodes.numbered)
 
     def _rendezvous_flags(self, route: Route) -> list[str]:
         nodes = self.nodes
@@ -80,11 +82,14 @@ class LaunchConfig:
                 f"--master-addr={nodes.master_addr}",
                 f"--master-port={nodes.master_port}",
             ]
+        settings = f"read_timeout={_MEETING_SECONDS},join_timeout={_MEETING_SECONDS}"  # it would wait one minute
+        if nodes.numbered:
+            settings += f",is_host={int(nodes.rank == 0)}"  # given only an address, no node sees itself as the host
         flags = [
             "--rdzv-backend=c10d",
             f"--rdzv-endpoint={nodes.master_addr}:{nodes.master_port}",
             f"--rdzv-id=job-{nodes.master_port}",
-            f"--rdzv-conf=is_host={int(nodes.rank == 0)}",  # given only an address, no node sees itself as the host
+            f"--rdzv-conf={settings}",
         ]
         if route.address:
             flags.append(f"--local-addr={route.address}")
@@ -99,7 +104,7 @@ class LaunchConfig:
             variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
         if not self.cpu:
             variables["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
-            if route.interface and self.nodes.count > 1:
+            if route.interface and self.nodes.count > 1 and not nccl_interface_is_configured():
                 variables["NCCL_SOCKET_IFNAME"] = "=" + route.interface  # without the "=", NCCL takes it as a prefix
         return variables
 
@@ -112,7 +117,7 @@ class LaunchConfig:
         if self.max_restarts:
             # With a store that outlives them, restarted ranks read their dead peers' addresses from it.
             variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-        if self._uses_c10d:
+        if self._uses_c10d and self.nodes.numbered:
             # c10d numbers the nodes as it likes, so each rank is told the user's numbering.
             variables[NODE_VARIABLE] = f"{self.nodes.rank} {self.nodes.master_addr} {self.nodes.store_port}"
         return variables

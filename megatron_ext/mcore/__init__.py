@@ -6,11 +6,15 @@ import warnings
 
 from megatron_ext import installs
 from megatron_ext.errors import ConfigError
+from megatron_ext.mcore import without_triton
 
 if installs.cpu_requested() and "megatron.core" not in sys.modules:
     # Megatron takes the CUDA optimizers and norms of these two whenever they import. None makes the import fail.
     sys.modules["transformer_engine"] = None  # type: ignore[assignment]
     sys.modules["apex"] = None  # type: ignore[assignment]
+
+if "megatron.core" not in sys.modules:
+    without_triton.prepare()
 
 try:
     with warnings.catch_warnings():

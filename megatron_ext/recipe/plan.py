@@ -46,7 +46,7 @@ def plan_from(options: PretrainOptions, data_parallel_size: int | None) -> Plan:
     seq_length = required(data.seq_length, "--seq-length")
     length = _length(options.batch)
     batch = _batch(options, seq_length, data_parallel_size)
-    lists = DataLists.from_paths(_paths(data))
+    lists = DataLists.from_paths(data_paths(data))
     stages = [(_stage_start(start, batch), Listing.parse(words)) for start, *words in data.data_stage]
     later_listings = [listing for _, listing in stages]
     rule = _weight_rule(data, [*lists.listings.values(), *later_listings])
@@ -113,7 +113,7 @@ def _batch(options: PretrainOptions, seq_length: int, data_parallel_size: int | 
     return BatchSchedule.from_flags(required(sizes.global_batch_size, "--global-batch-size"), sizes.rampup_batch_size)
 
 
-def _paths(data: DataOptions) -> DataPaths:
+def data_paths(data: DataOptions) -> DataPaths:
     return DataPaths(
         data_path=data.data_path,
         data_args_path=data.data_args_path,

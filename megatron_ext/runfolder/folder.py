@@ -44,7 +44,27 @@ class RunFolder:
                 raise ConfigError(
                     f"the run folder {self.path} cannot be written: {error.filename}: {error.strerror}."
                 ) from None
+            self._check_renames()
             yield
+
+    def _check_renames(self) -> None:
+        """A checkpoint is published by renaming its folder, which some mounts of buckets cannot do."""
+        probe = self.path / ".probe"
+        renamed = probe.with_suffix(".renamed")
+        try:
+            for leftover in (probe, renamed):
+                if leftover.exists():
+                    _remove(leftover)
+            probe.mkdir()
+            (probe / "file").write_bytes(b"")
+            probe.rename(renamed)
+            _remove(renamed)
+        except OSError as error:
+            shutil.rmtree(probe, ignore_errors=True)
+            raise ConfigError(
+                f"the run folder {self.path} must be able to hold and rename folders, as checkpoints need that: "
+                f"{error}. If it is a mounted bucket, use a file system instead."
+            ) from None
 
     def _remove_if_empty(self) -> None:
         with suppress(OSError):

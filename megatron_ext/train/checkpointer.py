@@ -23,6 +23,7 @@ from megatron_ext.mcore.checkpoint.data_files import WrittenFile
 from megatron_ext.mcore.checkpoint.writer import TensorSnapshot, TensorWriter
 from megatron_ext.mcore.model.architecture import architecture_of
 from megatron_ext.parallel import World, shared
+from megatron_ext.runfolder import saves
 from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.runfolder.history import History
 from megatron_ext.runfolder.manifest import Manifest, StoredLayout
@@ -102,7 +103,9 @@ class Checkpointer:
         if own:
             for checkpoint in own.damaged:
                 self.folder.set_aside(checkpoint, "damaged")
-        elif moved := self.folder.clear_for_new_run():
+            return
+        saves.check_none_lost(self.folder)
+        if moved := self.folder.clear_for_new_run():
             self.console.warning(f"{self.folder.path} has a log, and no checkpoint. That log is now {moved}.")
 
     def save(self, next_lr: float, *, background: bool = False, prune: bool = True) -> None:
@@ -233,6 +236,7 @@ class Checkpointer:
             self.folder.publish_checkpoint(msgspec.structs.replace(manifest, files=files))
         except Exception as error:
             return f"publishing failed: {error}"
+        saves.add(self.folder, manifest.step)
         return None
 
     def _end_saving(self, saving: _Saving) -> None:

@@ -1,6 +1,7 @@
 import json
 import re
 import signal
+import socket
 import time
 from pathlib import Path
 
@@ -16,6 +17,39 @@ pytestmark = pytest.mark.cluster
 def node(namespaces, number, *parts):
     place = f"--nproc 1 --nnodes 2 --node-rank {number} --master-addr 10.77.0.1"
     return Launched(place, *parts, prefix=namespaces[number], name=f"node{number}")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def early_node(tmp_path_factory):
+    """Node 1 of a job whose node 0 starts in the last test. It waits while the other tests run."""
+    folder = tmp_path_factory.mktemp("early")
+    (folder / "s.py").write_text("import torch.distributed as d\nd.init_process_group('gloo')\nd.barrier()")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    job = (
+        f"--nnodes 2 --master-addr 127.0.0.1 --master-port {port} --max-restarts 1 --log-dir",
+        folder,
+        folder / "s.py",
+    )
+    with Launched("--node-rank 1", *job, name=folder / "node1") as launched:
+        yield launched, job, time.monotonic()
+
+
+def test_the_last_port_will_do(two_nodes):
+    Path("s.py").write_text("import torch.distributed as d\nd.init_process_group('gloo')\nd.barrier()")
+    job = "--master-port 65535 --max-restarts 1 s.py"
+    with node(two_nodes, 0, job) as first, node(two_nodes, 1, job) as second:
+        assert (first.status(), second.status()) == (0, 0)
+
+
+def test_a_pytorchjob_with_an_elastic_policy(monkeypatch):
+    Path("s.py").write_text(ECHO + "import torch.distributed as d\nd.init_process_group('gloo')\nd.barrier()")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        monkeypatch.setenv("PET_RDZV_ENDPOINT", f"127.0.0.1:{probe.getsockname()[1]}")
+    monkeypatch.setenv("PET_NNODES", "2:2")
+    with Launched("s.py", name="one") as first, Launched("s.py", name="other") as second:
+        assert (first.status(), second.status()) == (0, 0)
+    assert sorted(map(str, Path().glob("args*"))) == ["args0.json", "args1.json"]
 
 
 def test_two_nodes_stop_together_and_restart_together(two_nodes, corpus, unbroken):
@@ -103,8 +137,35 @@ def test_a_stop_without_a_checkpoint_counts_as_a_failure(slurm):
     assert "must be given" in command("launch --slurm --cpu pretrain --num-layers 2")[1]
 
 
+def test_a_job_that_keeps_stopping_without_a_new_checkpoint_gives_up(slurm):
+    Path("s.py").write_text("raise SystemExit(75)")
+    (job,) = submit(slurm, "launch --slurm --cpu --max-requeues 0 s.py")
+    assert see_through(slurm, job) == ("FAILED", 2)
+    assert "no new checkpoint" in Path(f"runs/logs/{job}.out").read_text()
+
+
+def test_a_job_whose_last_save_misses_the_limit_is_requeued(slurm):
+    Path("s.py").write_text(
+        "import os, signal, time\n"
+        "signal.signal(signal.SIGTERM, signal.SIG_IGN), signal.signal(signal.SIGUSR1, signal.SIG_IGN)\n"
+        "if 'SLURM_RESTART_COUNT' not in os.environ:\n"
+        "    open('up', 'w'), time.sleep(300)"
+    )
+    (job,) = submit(slurm, "launch --slurm --cpu --time 60 s.py")
+    wait_for(Path("up").exists)
+    slurm("scontrol", "update", f"JobId={job}", "EndTime=now+2")
+    assert see_through(slurm, job) == ("COMPLETED", 1)
+
+
 def test_the_array_gives_the_bytes_of_a_local_run(slurm):
     build(jsonl([f"{number} " + "x" * 900 for number in range(14_000)]), prefix="local")
     _, join = submit(slurm, "preprocess --slurm --shares 3 --input in.jsonl --output-prefix out --tokenizer bytes")
     assert see_through(slurm, join) == ("COMPLETED", 0)
     assert pair_bytes("out") == pair_bytes("local")
+
+
+def test_a_node_waits_three_minutes_for_node_0(early_node):
+    second, job, started = early_node
+    time.sleep(max(0, started + 180 - time.monotonic()))
+    with Launched("--node-rank 0", *job) as first:
+        assert (first.status(), second.status()) == (0, 0)

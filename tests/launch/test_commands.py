@@ -1,3 +1,4 @@
+import re
 import shlex
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from megatron_ext.launch.nodes import Nodes, find_nodes
 from tests.helpers import command
 
 STEP = {"SLURM_STEP_NUM_NODES": "4", "SLURM_NODEID": "2", "SLURM_JOB_ID": "7", "MASTER_ADDR": "n0"}
+ELASTIC = {"PET_NNODES": "2:2", "PET_RDZV_ENDPOINT": "gpt-worker-0:29400", "PET_RDZV_BACKEND": "c10d"}
 
 
 @pytest.mark.parametrize(
@@ -24,6 +26,10 @@ STEP = {"SLURM_STEP_NUM_NODES": "4", "SLURM_NODEID": "2", "SLURM_JOB_ID": "7", "
             Nodes(2, 1, "m", 23456),
         ),
         ({"WORLD_SIZE": "3", "RANK": "1", "MASTER_ADDR": "m", "MASTER_PORT": "23456"}, Nodes(3, 1, "m", 23456)),
+        ({"WORLD_SIZE": "2", "RANK": "1", "MASTER_ADDR": "m", "MASTER_PORT": "65535"}, Nodes(2, 1, "m", 65535)),
+        (ELASTIC | {"HOSTNAME": "gpt-worker-1"}, Nodes(2, 1, "gpt-worker-0", 29400)),
+        (ELASTIC, Nodes(2, 0, "gpt-worker-0", 29400, numbered=False)),
+        ({"PET_NNODES": "3", "HOSTNAME": "gpt-worker-2"}, Nodes(3, 2, "gpt-worker-0", 23456)),  # no Master
     ],
 )
 def test_nodes_from_the_environment(environment, expected):
@@ -91,7 +97,7 @@ def test_the_batch_script_gives_each_node_the_launchers_own_options():
         ("--cpu --nproc 0 s.py", "--nproc must be a whole number from 1"),
         ("--cpu --max-requeues 5 s.py", "--max-requeues needs --slurm"),
         ("--slurm --dry-run s.py", "needs --gpus-per-node"),
-        ("--cpu --slurm --dry-run --master-port 65534 s.py", "from 1 to 65533"),
+        ("--cpu --slurm --dry-run --master-port 0 s.py", "from 1 to 65535"),
         ("--cpu --slurm --dry-run --time 0:04:59 s.py", "a limit of 299 s"),
         ("--cpu --slurm --dry-run --time 4 s.py", "--warning-seconds"),
         ("--cpu --slurm --dry-run --sbatch nodes=3 s.py", "sets --nodes itself"),
@@ -107,3 +113,47 @@ def test_bad_launches_are_named(flags, cause):
 def test_the_launcher_loads_no_torch():
     script = "import sys, megatron_ext.cli.launch, megatron_ext.cli.rank; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_job_that_would_change_its_size_is_refused():
+    with pytest.raises(mx.ConfigError, match="equal minReplicas and maxReplicas"):
+        find_nodes(None, None, None, None, ELASTIC | {"PET_NNODES": "2:4"})
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [("", {"exclusive", "mem=0"}), ("--sbatch mem=9G", {"exclusive"}), ("--cpus-per-task 4", set())],
+)
+def test_the_script_asks_for_whole_nodes_unless_told_otherwise(flags, expected):
+    Path("s.py").touch()
+    script = command("launch --slurm --dry-run --gpus-per-node 8", flags, "s.py")[1]
+    assert {line for line in ("exclusive", "mem=0") if f"#SBATCH --{line}\n" in script} == expected
+
+
+def test_the_sites_interface_for_nccl_stands(monkeypatch):
+    Path("s.py").touch()
+    launch = "launch --dry-run --nproc 8 --nnodes 2 --node-rank 1 --master-addr 127.0.0.1 s.py"
+    monkeypatch.setenv("NCCL_CONF_FILE", "nccl.conf")
+    Path("nccl.conf").write_text("#NCCL_SOCKET_IFNAME=eth0\n")
+    assert "NCCL_SOCKET_IFNAME" in command(launch)[1]
+    Path("nccl.conf").write_text("NCCL_DEBUG=WARN\nNCCL_SOCKET_IFNAME=ib0\n")
+    assert "NCCL_SOCKET_IFNAME" not in command(launch)[1]
+
+
+def test_a_container_sees_what_the_job_reads_and_writes(tmp_path, monkeypatch):
+    def mounts(*parts):
+        status, script = command("launch --slurm --dry-run --gpus-per-node 8 --container-image i", *parts)
+        assert status == 0, script
+        return set(re.search(r"--container-mounts=(\S+)", script)[1].replace(f"{tmp_path}/", "").split(","))
+
+    for name in ("work", "web", "code", "linked"):
+        Path(name).mkdir()
+        Path(name, "c.idx").touch()
+    Path("work/link").symlink_to(tmp_path / "linked")
+    Path("work/list.txt").write_text(f"1 {tmp_path}/code/c 1 link/c")
+    Path("work/job.yaml").write_text(f"data-args-path: list.txt\nsave: {tmp_path}/new/run")
+    monkeypatch.chdir("work")
+    assert mounts("pretrain --config job.yaml") == {"work:work", "code:code", "linked:linked", "new/run:new/run"}
+    assert mounts("/opt/in_the_image.py --data=../web/c --save ../out") == {"work:work", "web:web", "out:out"}
+    assert mounts("--container-mounts /lustre:/data s.py --save /data/run") == {"/lustre:/data", "work:work"}
+    assert "a comma" in command("launch --slurm --dry-run --cpu --container-image i s.py --save ../a,b")[1]

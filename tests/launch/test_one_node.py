@@ -56,7 +56,10 @@ def test_nothing_outlives_a_killed_launcher():
         assert job.status() == -signal.SIGKILL
 
 
-def test_signals_save_once_and_a_killed_rank_restarts_the_job(corpus, unbroken):
+def test_signals_save_once_and_a_killed_rank_restarts_the_job(corpus, unbroken, monkeypatch):
+    # torchrun then handles the signals itself, as it does up to torch 2.8.
+    Path("sitecustomize.py").write_text("import os\nos.environ.pop('PET_SIGNALS_TO_HANDLE', None)")
+    monkeypatch.setenv("PYTHONPATH", os.getcwd(), prepend=":")
     recipe = ("pretrain --save run --data-path", corpus, LONG)
     for number, victims in ((signal.SIGINT, lambda job: job.family()[:1]), (signal.SIGTERM, Launched.family)):
         before = steps_logged()
@@ -65,6 +68,8 @@ def test_signals_save_once_and_a_killed_rank_restarts_the_job(corpus, unbroken):
             assert len(job.family()) == 6, "the launcher, torchrun, two ranks and their loader workers"
             for victim in victims(job):
                 victim.send_signal(number)
+                if number == signal.SIGTERM:
+                    victim.send_signal(signal.SIGUSR1)
             assert job.status() == 75
         assert checkpoints()[-1] == f"step_{steps_logged():08}"
     assert len(checkpoints()) == 2

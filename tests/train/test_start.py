@@ -1,6 +1,8 @@
 """Nothing that a job is given is dropped or misread when it begins."""
 
+import errno
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -132,3 +134,27 @@ def test_a_run_that_is_never_iterated_warns(corpus):
             trainer.run()
 
     run_on_ranks(run, 1)
+
+
+def test_a_folder_that_cannot_rename_is_found_before_the_first_step(corpus):
+    def run():
+        def refuse(source, target, **_):
+            raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS), str(source))
+
+        os.rename = refuse
+        trainer = make_trainer(corpus)
+        with pytest.raises(mx.ConfigError, match="rename folders.*bucket"):
+            next(trainer.run())
+
+    run_on_ranks(run, 2)
+    assert not Path("run").exists()
+
+
+def test_a_requeued_job_that_has_lost_its_checkpoints_does_not_begin_anew(corpus, monkeypatch):
+    monkeypatch.setenv("MEGATRON_EXT_SAVES", "saves.txt")
+    train(corpus, exit_interval=2)
+    train(corpus, exit_interval=3)
+    assert len(Path("saves.txt").read_text().splitlines()) == 2
+    shutil.rmtree("run")
+    with pytest.raises(mx.ResumeError, match="has saved step 3.*inside a container"):
+        train(corpus)
