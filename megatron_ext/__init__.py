@@ -32,7 +32,7 @@ _MODULES = {
     "mcore.data.provider": ("dataset_provider",),
     "mcore.stock.adapt": ("adapt",),
     "train.trainer": ("Trainer",),
-    "train.loggers": ("Logger",),
+    "train.loggers": ("Logger", "WeightsAndBiases"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
@@ -62,7 +62,7 @@ if TYPE_CHECKING:
     from megatron_ext.preprocess.build import build_corpus
     from megatron_ext.step.accumulation import train_step
     from megatron_ext.step.policy import StepPolicy
-    from megatron_ext.train.loggers import Logger
+    from megatron_ext.train.loggers import Logger, WeightsAndBiases
     from megatron_ext.train.trainer import Trainer
 
 __all__ = [
@@ -85,6 +85,7 @@ __all__ = [
     "StepPolicy",
     "Trainer",
     "TrainingError",
+    "WeightsAndBiases",
     "World",
     "adapt",
     "add_megatron_sampler",

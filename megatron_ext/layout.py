@@ -1,7 +1,7 @@
 """How a run is computed: the micro-batch size and the parallel sizes."""
 
 import math
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 
 from megatron_ext import limits
 from megatron_ext.batch import BatchSchedule
@@ -22,6 +22,9 @@ class Layout:
         context: The context-parallel size.
         expert: The expert-parallel size.
         sequence_parallel: Whether tensor-parallel ranks also share out the sequence, in norms and dropout.
+        expert_tensor: The ranks that share each expert's weights. By default, the tensor-parallel size.
+        optimizer_instances: Spread the distributed optimizer over this many groups of replicas, each with a whole copy.
+        pipeline_before_data: Number the ranks so that a pipeline's stages are neighbours, and not the replicas.
     """
 
     micro_batch_size: int = 1
@@ -32,12 +35,17 @@ class Layout:
     context: int = 1
     expert: int = 1
     sequence_parallel: bool = False
+    expert_tensor: int | None = field(default=None, repr=False)
+    optimizer_instances: int = field(default=1, repr=False)
+    pipeline_before_data: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
-        for field in fields(Layout):
-            if field.type is int:  # check each size, and make a plain int of a NumPy one
-                most = limits.BATCH_SIZE if field.name == "micro_batch_size" else limits.RANKS
-                object.__setattr__(self, field.name, whole(field.name, getattr(self, field.name), maximum=most))
+        sizes = [each.name for each in fields(Layout) if each.type is int]
+        if self.expert_tensor is not None:
+            sizes.append("expert_tensor")
+        for name in sizes:  # check each, and make a plain int of a NumPy one
+            most = limits.BATCH_SIZE if name == "micro_batch_size" else limits.RANKS
+            object.__setattr__(self, name, whole(name, getattr(self, name), maximum=most))
         if self.virtual > 1 and self.pipeline == 1:
             raise ConfigError(f"{self.virtual} virtual pipeline stages need a pipeline size of 2 or more.")
         if self.sequence_parallel and self.tensor == 1:
@@ -56,16 +64,18 @@ class Layout:
         Args:
             world_size: The number of ranks on all nodes together.
         """
-        self._check_world_size(world_size, "context", self.context)
-        self._check_world_size(world_size, "expert", self.expert)
+        self._check_world_size(world_size, self.tensor, "context", self.context)
+        self._check_world_size(world_size, self.expert_tensor or self.tensor, "expert", self.expert)
+        replicas = world_size // (self.tensor * self.pipeline)
+        check_multiple(replicas, "the number of replicas", self.optimizer_instances, "the optimizer's instances")
         return world_size // (self.tensor * self.pipeline * self.context)
 
-    def _check_world_size(self, world_size: int, name: str, size: int) -> None:
+    def _check_world_size(self, world_size: int, tensor: int, name: str, size: int) -> None:
         """Context and expert parallelism each divide the ranks that tensor and pipeline parallelism leave."""
-        ranks = self.tensor * self.pipeline * size
+        ranks = tensor * self.pipeline * size
         if world_size % ranks == 0:
             return
-        factors = f"tensor {self.tensor} x pipeline {self.pipeline}"
+        factors = f"tensor {tensor} x pipeline {self.pipeline}"
         if size > 1:
             factors += f" x {name} {size}"
         raise ConfigError(

@@ -65,10 +65,18 @@ def surface():
         for member in MEMBERS.get(name, "").split():
             yield from signature(f"{name}.{member}", getattr(getattr(mx, name), member))
     yield from signature("testing.run_on_ranks", testing.run_on_ranks)
+    defaults = cli.parse("pretrain", [])  # these three groups follow the installed Megatron
+    generated = {
+        each.name
+        for group in (defaults.further_model, defaults.further_optimizer, defaults.ddp)
+        for each, _ in group.items()
+    }
     for command in cli.COMMANDS:
         recipe = {option for action in cli.parser_for("pretrain")._actions for option in action.option_strings}
         for action in cli.parser_for(command)._actions:
             for option in action.option_strings or [action.dest]:
+                if action.dest in generated:
+                    continue
                 if option not in ("-h", "--help") and not (command in ("plan", "trace") and option in recipe):
                     yield f"megatron-ext {command} {option} = {action.default}"
 

@@ -11,7 +11,8 @@ from megatron_ext.errors import ConfigError
 from megatron_ext.layout import Layout, check_multiple
 from megatron_ext.options import Options, argument, group, option
 from megatron_ext.recipe.options import PretrainOptions
-from megatron_ext.recipe.plan import layout_from, plan_from
+from megatron_ext.recipe.plan import layers_to_divide, layout_from, plan_from
+from megatron_ext.recipe.settings import check_model
 from megatron_ext.runfolder.folder import RunFolder
 
 _FROM_FLAGS = "pretrain"
@@ -26,6 +27,11 @@ _LAYOUT_FIELDS = {
     "context_parallel_size": "context",
     "expert_model_parallel_size": "expert",
     "num_layers_per_virtual_pipeline_stage": "virtual",
+    "num_virtual_stages_per_pipeline_rank": "virtual",
+    "pipeline_model_parallel_layout": "virtual",
+    "expert_tensor_parallel_size": "expert_tensor",
+    "num_distributed_optimizer_instances": "optimizer_instances",
+    "use_tp_pp_dp_mapping": "pipeline_before_data",
     "sequence_parallel": "sequence_parallel",
 }
 
@@ -67,6 +73,7 @@ def find_job(options: TargetOptions, world_size: int | None = None) -> PlannedJo
 
 
 def _job_from_flags(recipe: PretrainOptions, world_size: int | None) -> PlannedJob:
+    check_model(recipe)
     layout = layout_from(recipe)
     data_size = None
     if world_size and recipe.batch.global_batch_size is None:
@@ -82,7 +89,9 @@ def _job_from_flags(recipe: PretrainOptions, world_size: int | None) -> PlannedJ
 
 def _model_sizes(recipe: PretrainOptions) -> ModelSizes:
     model = recipe.model
-    return ModelSizes(model.num_layers, model.num_attention_heads, model.num_query_groups, model.num_moe_experts)
+    return ModelSizes(
+        layers_to_divide(recipe), model.num_attention_heads, model.num_query_groups, model.num_moe_experts
+    )
 
 
 def _overridden(layout: Layout, recipe: PretrainOptions) -> Layout:

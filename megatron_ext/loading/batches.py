@@ -19,18 +19,21 @@ def context_slice(batch: Batch, rank: int, size: int) -> Batch:
         return batch
     sliced = {}
     for key, tensor in batch.items():
+        if key == "cu_seqlens":  # every rank needs to know all documents
+            sliced[key] = tensor
+            continue
         axis = 2 if key == "attention_mask" else 1
         parts = tensor.chunk(2 * size, axis)
         sliced[key] = torch.cat([parts[rank], parts[2 * size - 1 - rank]], axis)
     return sliced
 
 
-def document_ends(batch: Batch) -> torch.Tensor:
-    """0, then the end of each document in the microbatch's rows laid end to end. It is on the host."""
+def document_ends(batch: Batch, context_size: int = 1) -> torch.Tensor:
+    """0, then the end of each document in the microbatch's whole rows laid end to end. It is on the host."""
     if "cu_seqlens" not in batch:
         raise ConfigError("the batch has no cu_seqlens. Make its dataset with reset_attention_mask=True.")
     rows, seq_length = batch["tokens"].shape
-    row_starts = torch.arange(rows)[:, None] * seq_length
+    row_starts = torch.arange(rows)[:, None] * seq_length * context_size
     ends = batch["cu_seqlens"].cpu().view(rows, -1) + row_starts
     distinct: torch.Tensor = ends.flatten().unique_consecutive()
     return distinct

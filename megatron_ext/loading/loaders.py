@@ -227,8 +227,6 @@ class _LoaderBuilder:
         )
 
     def _receiver(self, sample_format: SampleFormat, reader: BatchReader | None) -> BatchReceiver:
-        if self.world.layout.context > 1 and sample_format.masks.reset_attention_mask:
-            raise ConfigError("reset_attention_mask cannot be combined with context parallelism.")
         return BatchReceiver(self.world, sample_format, self._needs_data(sample_format), reader)
 
 

@@ -6,7 +6,7 @@ import warnings
 
 from megatron_ext import installs
 from megatron_ext.errors import ConfigError
-from megatron_ext.mcore import without_triton
+from megatron_ext.mcore import absent_modules
 
 if installs.cpu_requested() and "megatron.core" not in sys.modules:
     # Megatron takes the CUDA optimizers and norms of these two whenever they import. None makes the import fail.
@@ -14,7 +14,7 @@ if installs.cpu_requested() and "megatron.core" not in sys.modules:
     sys.modules["apex"] = None  # type: ignore[assignment]
 
 if "megatron.core" not in sys.modules:
-    without_triton.prepare()
+    absent_modules.prepare()
 
 try:
     with warnings.catch_warnings():

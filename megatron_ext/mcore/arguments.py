@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from megatron_ext.errors import ConfigError
+from megatron_ext.errors import ConfigError, one_of
 from megatron_ext.messages import get_logger
 from megatron_ext.options import Range
 
@@ -35,6 +35,17 @@ def check_numbers(given: Mapping[str, object], ranges: Mapping[str, Range]) -> N
                 continue
             if not isinstance(item, Real) or not math.isfinite(item) or float(item) not in allowed:
                 raise ConfigError(f"{name} must be a finite number {allowed}, not {item!r}.")
+
+
+def with_named_values(given: Mapping[str, object], names: Mapping[str, Mapping[str, object]]) -> dict[str, object]:
+    """`given`, with each word that stands for a function, an enum or a dtype replaced by that."""
+    resolved = dict(given)
+    for field, by_name in names.items():
+        word = given.get(field)
+        if isinstance(word, str):
+            one_of(field, word, tuple(by_name))
+            resolved[field] = by_name[word]
+    return resolved
 
 
 def changed(given: Mapping[str, object], config_class: type) -> list[str]:

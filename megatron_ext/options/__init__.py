@@ -11,7 +11,7 @@ A field's type decides how it is read:
 
 | Type | On the command line |
 |---|---|
-| `bool` | a switch |
+| `bool` | a switch; with the default None, its `off` flags make it False |
 | `int`, `float`, `str`, `Path` | one word; `Annotated[int, Range(1)]` gives a number its valid range |
 | `Literal["a", "b"]` | one of these words |
 | `tuple[T, ...]` | one or more words |

@@ -9,7 +9,7 @@ import difflib
 import os
 import re
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,19 +31,26 @@ class _Key:
     """What a key of the file stands for."""
 
     option: Option
-    shorthand_for: str | None = None
+    shorthand_for: str | bool | None = None
 
     @property
     def is_switch(self) -> bool:
         return self.shorthand_for is not None or self.option.type.item is bool
 
 
-def read(path: str, options: Mapping[str, Option]) -> dict[str, object]:
+def read(
+    path: str, options: Mapping[str, Option], why_not: Callable[[list[str]], str | None] = lambda _: None
+) -> dict[str, object]:
     """The values that the file gives, by the names of their options. A null leaves an option unset."""
     keys = _keys(options)
     values: dict[str, object] = {}
     lines: dict[str, int] = {}
-    for key_node, value_node in _entries(path):
+    entries = _entries(path)
+    spellings = [_spelling(node.value) for node, _ in entries if isinstance(node, yaml.ScalarNode)]
+    unknown = [each for each in spellings if each not in keys]
+    if explanation := why_not([f"--{each}" for each in unknown]):
+        raise ConfigError(f"{path}: there is no option {', '.join(unknown):.2000}.\n{explanation}")
+    for key_node, value_node in entries:
         line = key_node.start_mark.line + 1
         where = f"{path}, line {line}"
         key = _look_up(key_node, keys, where)
@@ -68,7 +75,7 @@ def as_text(options: Options, leave_out: Collection[str] = ()) -> str:
     for option, value in options.items():
         if value is None or option.name in leave_out:
             continue
-        if option.type.item is bool:
+        if option.type.item is bool and option.default is not None:
             value = value != option.default  # whether the flag is given
         settings[option.flag.removeprefix("--")] = _plain(value)
     body = yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120)
@@ -122,6 +129,8 @@ def _keys(options: Mapping[str, Option]) -> dict[str, _Key]:
                 keys[_spelling(flag)] = _Key(option)
             for flag, value in option.declared.shorthands.items():
                 keys[_spelling(flag)] = _Key(option, value)
+            for flag in option.declared.off:
+                keys[_spelling(flag)] = _Key(option, False)
     return keys
 
 
@@ -141,9 +150,9 @@ def _value(key: _Key, node: yaml.Node, name: str) -> object:
     option = key.option
     if key.is_switch:
         switched_on = ValueType(bool).read(_text(node, name, depth=0), name)
-        if key.shorthand_for:
+        if key.shorthand_for is not None:
             return key.shorthand_for if switched_on else None
-        return switched_on != option.default
+        return switched_on != bool(option.default)
     if option.type.repeated:
         uses = _text(node, name, depth=2)
         if isinstance(uses, str):

@@ -1,8 +1,9 @@
 """Declaring options: the base class, and the functions that describe a field."""
 
 import dataclasses
+import functools
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
@@ -29,6 +30,7 @@ class Declaration:
     nargs: str | int | None = None
     const: str | None = None
     extend: bool = False
+    off: tuple[str, ...] = ()
     positional: bool = False
 
 
@@ -45,6 +47,7 @@ def option(
     nargs: str | int | None = None,
     const: str | None = None,
     extend: bool = False,
+    off: tuple[str, ...] = (),
 ) -> T:
     """Declare a field that has a flag.
 
@@ -60,8 +63,9 @@ def option(
         nargs: argparse's `nargs`, where the type does not tell it.
         const: The value of the bare flag, with `nargs="?"`.
         extend: A list's flag may be repeated, and each use adds to it.
+        off: For a switch whose default is None, the flags that make it False.
     """
-    declaration = Declaration(help, metavar, flag, aliases, shorthands or {}, needs, one_of, nargs, const, extend)
+    declaration = Declaration(help, metavar, flag, aliases, shorthands or {}, needs, one_of, nargs, const, extend, off)
     return field(default=default, metadata={"option": declaration})
 
 
@@ -103,6 +107,16 @@ class Options:
     """The names of the options that the command line or a file gave, even if only their default."""
 
     @classmethod
+    def why_not(cls, flags: Sequence[str]) -> str | None:
+        """A message on flags that are unknown or have a bad value, where a class has more to say than that."""
+        return next(filter(None, (kind.why_not(flags) for kind in _groups(cls))), None)
+
+    @classmethod
+    def advice_on_unknown_flags(cls) -> list[str]:
+        """What to say where `why_not` has nothing."""
+        return [line for kind in _groups(cls) for line in kind.advice_on_unknown_flags()]
+
+    @classmethod
     def from_values(cls, values: Mapping[str, object]) -> Self:
         """From the values of some options by name, whichever group they are in."""
         fields: dict[str, Any] = {}
@@ -120,6 +134,10 @@ class Options:
                 yield member, getattr(self, name)
             else:
                 yield from getattr(self, name).items()
+
+    def values(self) -> dict[str, Any]:
+        """The values that are not None, by name."""
+        return {each.name: value for each, value in self.items() if value is not None}
 
     def changed(self) -> dict[str, Option]:
         """The options whose values are not their defaults, by name."""
@@ -149,6 +167,7 @@ class _Group:
     title: str
 
 
+@functools.cache
 def _members(kind: type[Options]) -> dict[str, Option | _Group]:
     annotations = typing.get_type_hints(kind, include_extras=True)
     members: dict[str, Option | _Group] = {}
@@ -159,8 +178,12 @@ def _members(kind: type[Options]) -> dict[str, Option | _Group]:
                 each.name, ValueType.of(annotation), each.default, each.metadata["option"], None
             )
         elif "title" in each.metadata:
-            members[each.name] = _Group(annotation, each.metadata["title"])
+            members[each.name] = _Group(typing.cast(type[Options], each.default_factory), each.metadata["title"])
     return members
+
+
+def _groups(kind: type[Options]) -> list[type[Options]]:
+    return [member.kind for member in _members(kind).values() if not isinstance(member, Option)]
 
 
 def options_of(kind: type[Options]) -> dict[str, Option]:

@@ -1,6 +1,7 @@
 """The command line of an `Options` class, in both directions."""
 
 import argparse
+import difflib
 from collections.abc import Collection, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -31,19 +32,44 @@ class Parser(argparse.ArgumentParser, Generic[OptionsT]):
         """The options that `words` give. An unknown flag exits as argparse does; a bad value is a `ConfigError`."""
         unset = argparse.Namespace(**dict.fromkeys(self.options))  # or argparse would fill in the defaults
         values: dict[str, object] = {}
-        for name, text in vars(self.parse_args(words, unset)).items():
+        errors: dict[str, str] = {}
+        texts, unknown = self.parse_known_args(words, unset)
+        for name, text in vars(texts).items():
+            flag = self.options[name].flag
             if isinstance(text, bool):
                 values[name] = text
             elif text is not None:
-                values[name] = self.options[name].type.read(text, self.options[name].flag)
+                try:
+                    values[name] = self.options[name].type.read(text, flag)
+                except ConfigError as error:
+                    errors[flag] = str(error)
+        unknown_flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
+        lines = [*errors.values(), *filter(None, [self.kind.why_not([*unknown_flags, *errors])])]
+        if unknown:
+            self.error(
+                "\n".join([f"unrecognized arguments: {' '.join(unknown)}", *lines, *self._advice(unknown_flags)])
+            )
+        if errors:
+            raise ConfigError("\n".join(lines))
         if CONFIG in values:
             values = self._over_file(values)
         return self.kind.from_values(values)
 
+    def _advice(self, unknown_flags: list[str]) -> list[str]:
+        """For the flags that the options do not explain."""
+        lines = []
+        for flag in unknown_flags:
+            nearest = difflib.get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.85)
+            if nearest and not self.kind.why_not([flag]):
+                lines.append(f"{flag}: did you mean {nearest[0]}?")
+        if unknown_flags and not self.kind.why_not(unknown_flags):
+            lines += self.kind.advice_on_unknown_flags()
+        return lines
+
     def _over_file(self, flags: dict[str, object]) -> dict[str, object]:
         from megatron_ext.options import config_file  # YAML takes a while to import
 
-        stored = config_file.read(str(flags[CONFIG]), self.options)
+        stored = config_file.read(str(flags[CONFIG]), self.options, self.kind.why_not)
         if CONFIG in stored:
             raise ConfigError(f"{flags[CONFIG]} names another configuration file. Put all settings into one.")
         replaced = {self.options[name].declared.one_of for name in flags} - {None}
@@ -56,6 +82,8 @@ def help_of(option: Option) -> str:
     notes = []
     if option.type.range:
         notes.append(option.type.rule)
+    if option.declared.off:
+        notes.append(f"{option.declared.off[0]} turns it off")
     if option.type.item is not bool and option.default not in (None, (), REQUIRED):
         default = " ".join(map(str, option.default)) if isinstance(option.default, tuple) else option.default
         notes.append(f"default: {default}")
@@ -71,6 +99,10 @@ def _add(section: argparse._ActionsContainer, option: Option) -> None:
     if option.type.item is bool:
         action = "store_false" if option.default else "store_true"
         section.add_argument(option.flag, *declared.aliases, dest=option.name, action=action, **settings)
+        if declared.off:
+            section.add_argument(
+                *declared.off, dest=option.name, action="store_false", default=None, help=argparse.SUPPRESS
+            )
         return
     settings["metavar"] = declared.metavar
     if option.type.choices:
@@ -101,7 +133,7 @@ def to_words(options: Options, leave_out: Collection[str] = ()) -> list[str]:
         if value == option.default or option.declared.positional or option.name in leave_out:
             continue
         if option.type.item is bool:
-            words.append(option.flag)
+            words.append(option.declared.off[0] if option.declared.off and not value else option.flag)
         elif not isinstance(value, tuple):
             words.append(f"{option.flag}={value}")  # in one word, as a value may begin with a dash
         elif option.declared.extend or option.declared.nargs == 1:

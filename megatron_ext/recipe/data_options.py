@@ -26,6 +26,7 @@ class DataOptions(Options):
         None, "the corpora, each with a weight or all without; --split divides them", metavar=_CORPORA, one_of="corpora"
     )
     data_args_path: str | None = option(None, "a file with the words of --data-path", metavar="FILE", one_of="corpora")
+    mock_data: bool = option(False, "train on a made-up corpus", one_of="corpora")
     split: str | None = option(None, "the shares of training, validation and test in each corpus (default: 969,30,1)")
     train_data_path: tuple[str, ...] | None = option(
         None, "the corpora for training, in place of --data-path and --split", metavar=_CORPORA, one_of="corpora"
@@ -46,7 +47,9 @@ class DataOptions(Options):
     data_order: Literal["instant", "megatron"] = option(
         "instant", "ours: our sample order, which needs no tables, or that of Megatron's own loop"
     )
-    data_cache_path: str | None = option(None, "where --data-order megatron keeps its tables", metavar="DIR")
+    data_cache_path: str | None = option(
+        None, "where --data-order megatron keeps its tables; our order has none", metavar="DIR"
+    )
     shuffle: Shuffle = option("documents", "ours: shuffle documents and then samples, only samples, or nothing")
     seq_length: Annotated[int, Range(1, limits.SEQ_LENGTH)] | None = option(
         None, "the tokens in a sample; must be given"

@@ -1,16 +1,23 @@
 """The recipe on one rank: build what the options describe, and train."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
+from megatron_ext.errors import ConfigError, ResumeError
+from megatron_ext.mcore import arguments
 from megatron_ext.mcore.model.gpt import build_gpt
 from megatron_ext.mcore.optim.learning_rate import LRSchedule
 from megatron_ext.mcore.optim.optimizer import build_optimizer
+from megatron_ext.mcore.runtime import switches
 from megatron_ext.mcore.runtime.groups import initialize
-from megatron_ext.recipe import settings, stored_config
+from megatron_ext.plan import Plan
+from megatron_ext.recipe import between_steps, settings, stored_config
 from megatron_ext.recipe.options import PretrainOptions
 from megatron_ext.recipe.plan import layout_from, plan_from
+from megatron_ext.recipe.training_options import LearningRateOptions
 from megatron_ext.runfolder.folder import RunFolder
-from megatron_ext.train.loggers import Logger
+from megatron_ext.runfolder.manifest import Manifest, Numerics
+from megatron_ext.train.loggers import Logger, WeightsAndBiases
 from megatron_ext.train.trainer import Trainer
 
 
@@ -27,34 +34,88 @@ class _ConfigLogger(Logger):
 
 def train(options: PretrainOptions) -> None:
     """Run the job until it ends or is stopped."""
+    between_steps.run_to_end(make_trainer(options), options)
+
+
+def make_trainer(options: PretrainOptions) -> Trainer:
+    """Set this rank up, and build all parts of the job."""
+    _set_up_process(options)
     world = initialize(layout_from(options), timeout_minutes=options.distributed_timeout_minutes)
-    loggers = []
+    earlier = world.from_rank_0(lambda: _numerics_to_keep(options))
     with world.together():  # these read files, which one node may lack
         settings.check_flags(options)
+        if options.always_true.distributed_backend == "gloo" and world.device.type != "cpu":
+            raise ConfigError("GPU ranks use NCCL. For gloo, start CPU ranks with `launch --cpu`.")
         plan = plan_from(options, world.data_size)
-        model_keywords = settings.model_keywords(options, plan)
-        if options.trainer.directory is not None:  # --save
-            loggers.append(_ConfigLogger(stored_config.resolved(options, plan), RunFolder(options.trainer.directory)))
-    horizons = settings.horizons(options.learning_rate, plan)
-    schedule = LRSchedule(
-        style=options.learning_rate.lr_decay_style,
-        warmup=horizons.warmup,
-        decay=horizons.decay,
-        wsd_decay=horizons.wsd_decay,
-        wsd_style=options.learning_rate.lr_wsd_decay_style,
-    )
+        model_keywords = settings.model_keywords(options, plan, earlier)
+        loggers = _loggers(options, plan) if world.rank == 0 else []
+        for doubt in settings.doubts(options, plan):
+            arguments.warn(doubt)
+    schedule = _schedule(options.learning_rate, plan)
     model = build_gpt(world, **model_keywords)
-    optimizer = build_optimizer(model, **settings.keywords(options.optimizer))
-    trainer = Trainer(
+    return Trainer(
         world,
         plan,
         model,
-        optimizer,
+        build_optimizer(model, **settings.optimizer_keywords(options)),
         lr_schedule=schedule,
         policy=settings.step_policy(options),
         seed=options.data.seed,
         loggers=loggers,
-        **settings.keywords(options.trainer),
+        **settings.trainer_keywords(options),
     )
-    for _ in trainer.run():
-        pass
+
+
+def _set_up_process(options: PretrainOptions) -> None:
+    """Before the ranks meet, as NCCL and cuBLAS read their variables once."""
+    if options.further_model.values().get("deterministic_mode"):
+        switches.make_deterministic()
+    if options.process.enable_experimental:
+        switches.enable_experimental()
+    if options.process.logging_level is not None:
+        switches.show_megatrons_messages(options.process.logging_level)
+
+
+def _numerics_to_keep(options: PretrainOptions) -> Numerics | None:
+    """Those of the checkpoint that the job will begin with. What is wrong with that, the Trainer will say."""
+    for path in filter(None, (options.trainer.directory, options.trainer.load)):
+        folder = RunFolder(path)
+        for checkpoint in [folder.path] if folder.is_one_checkpoint() else folder.checkpoints():
+            with suppress(ResumeError):
+                return Manifest.read(checkpoint).numerics
+    return None
+
+
+def _loggers(options: PretrainOptions, plan: Plan) -> list[Logger]:
+    resolved = stored_config.resolved(options, plan)
+    folder = options.trainer.directory
+    loggers: list[Logger] = []
+    if folder is not None:
+        loggers.append(_ConfigLogger(resolved, RunFolder(folder)))
+    wandb = options.wandb
+    if wandb.wandb_project:
+        loggers.append(
+            WeightsAndBiases(
+                wandb.wandb_project,
+                name=wandb.wandb_exp_name,
+                entity=wandb.wandb_entity,
+                directory=wandb.wandb_save_dir or folder or ".",
+                run_id=wandb.wandb_run_id,
+                config=resolved.values(),
+            )
+        )
+    return loggers
+
+
+def _schedule(options: LearningRateOptions, plan: Plan) -> LRSchedule:
+    horizons = settings.horizons(options, plan)
+    return LRSchedule(
+        style=options.lr_decay_style,
+        warmup=horizons.warmup,
+        decay=horizons.decay,
+        wsd_decay=horizons.wsd_decay,
+        wsd_style=options.lr_wsd_decay_style,
+        initial_lr=options.lr_warmup_init,
+        weight_decay=settings.weight_decay_range(options),
+        weight_decay_style="cosine" if options.weight_decay_incr_style == "cosine" else "linear",
+    )

@@ -28,11 +28,25 @@ class LayoutOptions(Options):
     micro_batch_size: BatchSize = option(1, "the samples in one forward pass of one replica")
     tensor_model_parallel_size: RankCount = option(1, "the ranks that share each layer's weights")
     pipeline_model_parallel_size: RankCount = option(1, "the stages over which the layers are spread")
-    context_parallel_size: RankCount = option(1, "the ranks that share each sequence; needs Transformer Engine")
+    context_parallel_size: RankCount = option(1, "the ranks that share each sequence")
     expert_model_parallel_size: RankCount = option(1, "the ranks over which a layer's experts are spread")
     num_layers_per_virtual_pipeline_stage: PositiveInt | None = option(
-        None, "interleave the pipeline, with chunks of this many layers"
+        None, "interleave the pipeline, with chunks of this many layers", one_of="interleaving"
     )
+    num_virtual_stages_per_pipeline_rank: PositiveInt | None = option(
+        None, "interleave the pipeline, with this many chunks on each stage", one_of="interleaving"
+    )
+    pipeline_model_parallel_layout: str | None = option(
+        None,
+        "the embedding (E), layers (t), predicting layers (m) and loss (L) of each chunk",
+        metavar='"Et*3|(tt|)*6L"',
+        one_of="interleaving",
+    )
+    expert_tensor_parallel_size: RankCount | None = option(
+        None, "the ranks that share each expert's weights (default: the tensor-parallel size)"
+    )
+    num_distributed_optimizer_instances: RankCount = option(1, "the whole copies of the distributed optimizer's state")
+    use_tp_pp_dp_mapping: bool = option(False, "number the ranks along the pipeline first, and then along the replicas")
     sequence_parallel: bool = option(False, "spread norms and dropout over the tensor-parallel ranks too")
 
 
@@ -61,7 +75,7 @@ class ModelOptions(Options):
     layernorm_epsilon: NonNegativeFloat | None = option(
         None, "the norms' epsilon (default: 1e-5)", flag="--norm-epsilon"
     )
-    swiglu: bool = option(False, "a gated MLP with SiLU, in place of GELU")
+    swiglu: bool = option(False, "a gated MLP with SiLU, in place of GELU", one_of="activation")
     untie_embeddings_and_output_weights: bool = option(False, "give the output layer weights of its own")
     add_qkv_bias: bool = option(False, "keep the bias of queries, keys and values despite --disable-bias-linear")
     qk_layernorm: bool = option(False, "apply a norm to queries and keys")
@@ -83,16 +97,16 @@ class ModelOptions(Options):
     moe_router_pre_softmax: bool = option(
         False, "take the softmax over all experts, before choosing the top ones", needs="num_moe_experts"
     )
-    moe_router_load_balancing_type: Literal["aux_loss", "seq_aux_loss", "sinkhorn", "none"] | None = option(
-        None, "how the experts' load is evened out (default: aux_loss)", needs="num_moe_experts"
-    )
+    moe_router_load_balancing_type: (
+        Literal["aux_loss", "seq_aux_loss", "global_aux_loss", "sinkhorn", "none"] | None
+    ) = option(None, "how the experts' load is evened out (default: aux_loss)", needs="num_moe_experts")
     moe_aux_loss_coeff: NonNegativeFloat | None = option(
         None, "the weight of the load-balancing loss (default: 0)", needs="num_moe_experts"
     )
     moe_z_loss_coeff: NonNegativeFloat | None = option(
         None, "the weight of the router's z-loss (default: none)", needs="num_moe_experts"
     )
-    moe_token_dispatcher_type: Literal["alltoall", "allgather"] | None = option(
+    moe_token_dispatcher_type: Literal["alltoall", "allgather", "flex"] | None = option(
         None, "how tokens travel to their experts (default: alltoall)", needs="num_moe_experts"
     )
 
@@ -134,6 +148,16 @@ class TranslatedModelOptions(Options):
     )
     group_query_attention: bool = option(False, "share key and value heads: one, or --num-query-groups")
     disable_bias_linear: bool = option(False, "leave the biases out of all linear layers")
+    squared_relu: bool = option(False, "the square of ReLU, in place of GELU", one_of="activation")
+    quick_geglu: bool = option(False, "a gated MLP with a quick GELU", one_of="activation")
+    no_bias_gelu_fusion: bool = option(False, "keep GELU apart from its bias; it is then the exact one, with erf")
+    no_bias_swiglu_fusion: bool = option(False, "keep SwiGLU apart from its bias")
+    no_gradient_accumulation_fusion: bool = option(False, "add up the weights' gradients apart from computing them")
+    no_persist_layer_norm: bool = option(False, "do without the persistent norm kernel")
+    grad_reduce_in_bf16: bool = option(False, "add up and reduce gradients in bf16", needs="bf16", one_of="gradients")
+    accumulate_allreduce_grads_in_fp32: bool = option(
+        False, "add up and reduce gradients in fp32, as bf16 does by default", one_of="gradients"
+    )
     use_rope_scaling: bool = option(False, "scale rope's frequencies as Llama 3 does")
     rope_scaling_factor: PositiveFloat | None = option(
         None, "the factor of that scaling (default: 8)", needs="use_rope_scaling"

@@ -1,6 +1,7 @@
 """The `Plan` and the `Layout` that the recipe's options describe. Only Megatron's own sample order needs torch."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 from megatron_ext.batch import BatchSchedule
@@ -9,10 +10,13 @@ from megatron_ext.data.listing import Listing
 from megatron_ext.data.lists import DataLists, DataPaths
 from megatron_ext.data.source import Source
 from megatron_ext.errors import ConfigError
-from megatron_ext.layout import Layout
+from megatron_ext.layout import Layout, check_multiple
 from megatron_ext.plan import Plan
+from megatron_ext.recipe import patterns
 from megatron_ext.recipe.data_options import BatchOptions, DataOptions
+from megatron_ext.recipe.mock_data import mock_corpus
 from megatron_ext.recipe.options import PretrainOptions, required
+from megatron_ext.recipe.tokenizer import Vocabulary, vocabulary_of
 from megatron_ext.units import Duration
 
 
@@ -26,22 +30,49 @@ def layout_from(options: PretrainOptions) -> Layout:
         context=sizes.context_parallel_size,
         expert=sizes.expert_model_parallel_size,
         sequence_parallel=sizes.sequence_parallel and sizes.tensor_model_parallel_size > 1,  # as in Megatron
+        expert_tensor=sizes.expert_tensor_parallel_size,
+        optimizer_instances=sizes.num_distributed_optimizer_instances,
+        pipeline_before_data=sizes.use_tp_pp_dp_mapping,
     )
 
 
 def _virtual_stages(options: PretrainOptions) -> int:
-    per_chunk = options.layout.num_layers_per_virtual_pipeline_stage
+    sizes = options.layout
+    stages = sizes.pipeline_model_parallel_size
+    if sizes.pipeline_model_parallel_layout:
+        chunks = patterns.stages_in_layout(sizes.pipeline_model_parallel_layout)
+        check_multiple(chunks, "the number of chunks in the pipeline's layout", stages, "the pipeline-parallel size")
+        return chunks // stages
+    per_chunk = sizes.num_layers_per_virtual_pipeline_stage
     if per_chunk is None:
-        return 1
-    layers = required(options.model.num_layers, "--num-layers")
-    stages = options.layout.pipeline_model_parallel_size
+        return sizes.num_virtual_stages_per_pipeline_rank or 1
+    required(options.model.num_layers, "--num-layers")
+    layers = layers_to_divide(options)
+    if layers is None:
+        raise ConfigError("with first or last stages of their own size, give --num-virtual-stages-per-pipeline-rank.")
     if layers % (stages * per_chunk):
         raise ConfigError(f"{layers} layers do not divide into chunks of {per_chunk} on {stages} pipeline stages.")
     return layers // (stages * per_chunk)
 
 
+def layers_to_divide(options: PretrainOptions) -> int | None:
+    """The layers that the pipeline's chunks share evenly. None if they do not, or if the number is not given."""
+    given = options.further_model.values()
+    is_uneven = given.keys() & {"num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage"}
+    if is_uneven or options.layout.pipeline_model_parallel_layout or options.model.num_layers is None:
+        return None
+    counted_too = [given.get(f"account_for_{part}_in_pipeline_split") for part in ("embedding", "loss")]
+    return options.model.num_layers + counted_too.count(True)
+
+
+def given_vocabulary(options: PretrainOptions) -> Vocabulary | None:
+    """That of the tokenizer flags."""
+    return vocabulary_of(options.tokenizer, options.translated.vocab_size)
+
+
 def plan_from(options: PretrainOptions, data_parallel_size: int | None) -> Plan:
     """Open the corpora, and make the plan. Without `data_parallel_size`, the global batch size has no default."""
+    options = replace(options, data=_with_tokenizer(options))
     data = options.data
     seq_length = required(data.seq_length, "--seq-length")
     length = _length(options.batch)
@@ -81,9 +112,24 @@ def plan_from(options: PretrainOptions, data_parallel_size: int | None) -> Plan:
     plan = Plan(train, batch, length, valid=valid, test=test)
     if data.data_order == "megatron":
         return Plan(_megatron_order(options, lists, plan), batch, f"{plan.samples} samples", valid=valid, test=test)
-    if data.data_cache_path:
-        raise ConfigError("--data-cache-path is for --data-order megatron; our own order writes no cache.")
     return plan
+
+
+def _with_tokenizer(options: PretrainOptions) -> DataOptions:
+    """The data's options, with the made-up corpus and the tokenizer's end token where they are needed."""
+    data = options.data
+    uses_end_token = data.reset_position_ids or data.reset_attention_mask or data.eod_mask_loss
+    if not data.mock_data and not (uses_end_token and data.eod_token is None):
+        return data
+    data.check_combinations()
+    vocabulary = given_vocabulary(options)
+    end = data.eod_token
+    if end is None and vocabulary:
+        end = vocabulary.eod_token
+    if not data.mock_data:
+        return replace(data, eod_token=end)
+    size = vocabulary.size if vocabulary else required(options.translated.vocab_size, "--vocab-size")
+    return replace(data, data_path=(mock_corpus(size, size - 1 if end is None else end),))
 
 
 def _length(options: BatchOptions) -> str:
@@ -105,9 +151,12 @@ def _batch(options: PretrainOptions, seq_length: int, data_parallel_size: int | 
     if sizes.step_batch_size_schedule:
         if sizes.rampup_batch_size:
             raise ConfigError("--step-batch-size-schedule and --rampup-batch-size cannot both be given.")
-        if sizes.global_batch_size:
-            raise ConfigError("--step-batch-size-schedule and --global-batch-size cannot both be given.")
-        return BatchSchedule.stages(sizes.step_batch_size_schedule).resolve(seq_length)
+        schedule = BatchSchedule.stages(sizes.step_batch_size_schedule).resolve(seq_length)
+        if sizes.global_batch_size not in (None, schedule.final_size):
+            raise ConfigError(
+                "--step-batch-size-schedule and --global-batch-size cannot both be given, unless that is its last size."
+            )
+        return schedule
     if sizes.global_batch_size is None and sizes.rampup_batch_size is None and data_parallel_size:
         return BatchSchedule.constant(options.layout.micro_batch_size * data_parallel_size)
     return BatchSchedule.from_flags(required(sizes.global_batch_size, "--global-batch-size"), sizes.rampup_batch_size)

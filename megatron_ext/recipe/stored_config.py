@@ -31,7 +31,17 @@ def resolved(options: PretrainOptions, plan: Plan) -> PretrainOptions:
         tensorboard_dir=_absolute(options.trainer.tensorboard_dir),
     )
     translated = replace(options.translated, vocab_size=vocab_size(options, plan))
-    return replace(options, data=_resolved_data(options.data), batch=batch, trainer=trainer, translated=translated)
+    tokenizer = replace(
+        options.tokenizer,
+        tokenizer_model=_absolute_if_there(options.tokenizer.tokenizer_model),
+        vocab_file=_absolute_list_file(options.tokenizer.vocab_file),
+        merge_file=_absolute_list_file(options.tokenizer.merge_file),
+    )
+    wandb = replace(options.wandb, wandb_save_dir=_absolute(options.wandb.wandb_save_dir))
+    data = _resolved_data(options.data)
+    return replace(
+        options, data=data, tokenizer=tokenizer, batch=batch, trainer=trainer, translated=translated, wandb=wandb
+    )
 
 
 def store(options: PretrainOptions, folder: RunFolder) -> None:
@@ -77,6 +87,13 @@ def _absolute_list_file(path: str | None) -> str | None:
     if not path:
         return None
     return str(Path(path).expanduser().absolute())
+
+
+def _absolute_if_there(name: str | None) -> str | None:
+    """A name on the hub stays as it is."""
+    if name and Path(name).expanduser().exists():
+        return _absolute_list_file(name)
+    return name
 
 
 def _absolute_prefixes(words: Sequence[str]) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ Beta = Annotated[float, Range(0, below=1)]
 class OptimizerOptions(Options):
     """Each field is passed to `build_optimizer` under its own name, and so may be any field of `OptimizerConfig`."""
 
-    optimizer: Literal["adam", "sgd"] = option("adam", "the optimizer; adam decays weights as AdamW does")
+    optimizer: Literal["adam", "sgd", "muon"] = option("adam", "the optimizer; adam decays weights as AdamW does")
     lr: NonNegativeFloat | None = option(None, "the learning rate after the warm-up; must be given")
     min_lr: NonNegativeFloat | None = option(None, "the learning rate at the end of the decay (default: 0)")
     weight_decay: NonNegativeFloat | None = option(None, "the weight decay, not of biases and norms (default: 0.01)")
@@ -64,6 +64,14 @@ class LearningRateOptions(Options):
     )
     lr_wsd_decay_iters: NonNegativeInt | None = option(None, "the length of WSD's decay in steps", one_of="WSD")
     lr_wsd_decay_samples: NonNegativeInt | None = option(None, "the length of WSD's decay in samples", one_of="WSD")
+    lr_warmup_init: NonNegativeFloat = option(0.0, "the rate at which the warm-up begins")
+    weight_decay_incr_style: Literal["constant", "linear", "cosine"] = option(
+        "constant", "how the weight decay rises over the run"
+    )
+    start_weight_decay: NonNegativeFloat | None = option(
+        None, "where that rise begins", needs="weight_decay_incr_style"
+    )
+    end_weight_decay: NonNegativeFloat | None = option(None, "where it ends", needs="weight_decay_incr_style")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +114,17 @@ class TrainerOptions(Options):
     keep_checkpoints: PositiveInt | None = option(
         None, "ours: delete all but the newest N checkpoints", needs="directory", metavar="N"
     )
+    save_retain_interval: PositiveInt | None = option(
+        None, "delete all checkpoints but the newest, and those at multiples of this step", needs="directory"
+    )
+    load_optimizer: bool = option(True, "at any resume, let the optimizer's state begin anew", flag="--no-load-optim")
+    use_checkpoint_schedule: bool = option(
+        False,
+        "resume with the checkpoint's learning rates and weight decay",
+        flag="--use-checkpoint-opt_param-scheduler",
+        aliases=("--use-checkpoint-opt-param-scheduler",),
+        one_of="schedule",
+    )
     allow_plan_change: bool = option(False, "ours: resume although the consumed part of the plan differs")
     decrease_batch_size_if_needed: bool = option(False, "round each batch size down to one that the layout can run")
     exit_interval: PositiveInt | None = option(None, "save and stop, with status 0, at each multiple of this step")
@@ -115,6 +134,43 @@ class TrainerOptions(Options):
     full_validation: bool = option(False, "evaluate on every token of each set, in place of --eval-iters")
     log_interval: NonNegativeInt = option(10, "the steps between progress lines; 0 prints nothing")
     tensorboard_dir: str | None = option(None, "also write the metrics for TensorBoard, here", metavar="DIR")
+    tensorboard_log_interval: PositiveInt = option(1, "the steps between those that TensorBoard gets")
+    log_params_norm: bool = option(False, "log the norm of the weights at each --log-interval")
     num_workers: Annotated[int, Range(0, limits.PROCESSES)] = option(
         1, "the processes that read ahead for each reading rank"
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WandbOptions(Options):
+    """The arguments of `WeightsAndBiases`."""
+
+    wandb_project: str | None = option(None, "also send the metrics to this project; needs the wandb extra")
+    wandb_exp_name: str | None = option(None, "the run's name there", needs="wandb_project")
+    wandb_entity: str | None = option(None, "the team or user", needs="wandb_project")
+    wandb_run_id: str | None = option(
+        None, "the run's id (default: a new one, which a resume keeps)", needs="wandb_project"
+    )
+    wandb_save_dir: str | None = option(None, "its folder (default: --save)", metavar="DIR", needs="wandb_project")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessOptions(Options):
+    """How each rank's process behaves. `recipe.job` and `recipe.between_steps` read them."""
+
+    manual_gc: bool = option(False, "collect Python's garbage only between steps, on all ranks at once")
+    manual_gc_interval: NonNegativeInt = option(0, "the steps between those collections; 0 for none", needs="manual_gc")
+    manual_gc_eval: bool = option(
+        True, "do not collect after evaluations", flag="--no-manual-gc-eval", needs="manual_gc"
+    )
+    empty_unused_memory_level: Annotated[int, Range(0, 2)] = option(0, "above 0, empty CUDA's cache after each step")
+    check_weight_hash_across_dp_replicas_interval: PositiveInt | None = option(
+        None, "the steps between checks that all replicas have the same weights"
+    )
+    logging_level: NonNegativeInt | None = option(None, "the level of Megatron's own messages, such as 20 for INFO")
+    enable_experimental: bool = option(False, "allow the features that Megatron marks as experimental")
+    profile: bool = option(False, "mark some steps for Nsight Systems; on a CPU, write torch's trace of them")
+    profile_step_start: NonNegativeInt = option(10, "the step after which that begins", needs="profile")
+    profile_step_end: PositiveInt = option(12, "the step after which it ends", needs="profile")
+    profile_ranks: tuple[NonNegativeInt, ...] = option((), "the ranks to profile (default: all)", needs="profile")
+    use_pytorch_profiler: bool = option(False, "write torch's trace to --tensorboard-dir or --save", needs="profile")

@@ -44,6 +44,8 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
     layernorm_epsilon: float | UnsetType | None = UNSET
     layernorm_zero_centered_gamma: Setting | UnsetType = UNSET
     activation_func: str | UnsetType | None = UNSET
+    gelu_form: str | UnsetType | None = UNSET
+    """"erf", or "tanh" for the approximation that Megatron's fusion with the bias computes."""
     gated_linear_unit: Setting
     add_bias_linear: Setting
     add_qkv_bias: Setting

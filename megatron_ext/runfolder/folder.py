@@ -152,14 +152,15 @@ class RunFolder:
             target = checkpoint.with_suffix(f".{reason}{number}")
         return checkpoint.rename(target)
 
-    def prune(self, keep: int, healthy_step: int) -> bool:
-        """Delete all checkpoints but the newest `keep`, and the newest up to `healthy_step`.
+    def prune(self, keep: int, healthy_step: int, retain_interval: int | None = None) -> bool:
+        """Delete all but the newest `keep`, those at multiples of `retain_interval`, and the newest to `healthy_step`.
 
         Returns:
             Whether that one has stayed beyond `keep`.
         """
         healthy = self.newest_up_to(healthy_step)
-        surplus = self.checkpoints()[keep:]
+        older = list(self.checkpoints_by_step().items())[keep:]
+        surplus = [path for step, path in older if not retain_interval or step % retain_interval]
         for checkpoint in surplus:
             if checkpoint != healthy:  # it loses its name first, so that half of one is never found
                 _remove(checkpoint.rename(checkpoint.with_suffix(".partial")))

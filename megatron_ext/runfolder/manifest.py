@@ -67,6 +67,9 @@ class StoredLayout(msgspec.Struct, frozen=True):
     expert: int
     sequence_parallel: bool | None  # a script may have given None for off
     data: int
+    expert_tensor: int | None = None
+    optimizer_instances: int = 1
+    pipeline_before_data: bool = False
 
     @classmethod
     def of(cls, layout: Layout, data_size: int) -> Self:
@@ -76,6 +79,37 @@ class StoredLayout(msgspec.Struct, frozen=True):
         sizes = msgspec.structs.asdict(self)
         del sizes["data"]
         return Layout(**sizes)
+
+
+class Numerics(msgspec.Struct, frozen=True):
+    """Settings that change rounding, which the recipe keeps for a run under way. The defaults are release 0.1.0's.
+
+    Attributes:
+        fused_activation: Megatron's `bias_activation_fusion`.
+        fp32_gradients: Gradients are added up and reduced in fp32.
+    """
+
+    fused_activation: bool = False
+    fp32_gradients: bool = True
+
+
+class Rates(msgspec.Struct, frozen=True, kw_only=True):
+    """An optimizer's learning rate and weight decay over a run. Lengths are in samples; see `LRSchedule`."""
+
+    lr: float
+    min_lr: float
+    decoupled_lr: float | None
+    decoupled_min_lr: float | None
+    initial_lr: float
+    style: str
+    warmup: int
+    decay: int
+    wsd_style: str
+    wsd_decay: int | None
+    weight_decay_style: str
+    start_weight_decay: float
+    end_weight_decay: float
+    weight_decay_samples: int
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -93,6 +127,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         optimizers: The counters of each optimizer.
         health: Up to which step the weights are known to be good. Release 0.1.0 did not store it.
         tokenizer: That of the training data, if it is known.
+        numerics: How the model rounds.
+        rates: The schedule of each optimizer. Release 0.1.0 did not store it.
         files: Every other file of the checkpoint, by name.
     """
 
@@ -107,6 +143,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     optimizers: dict[str, OptimizerCounters]
     health: Health | None = None
     tokenizer: TokenizerRecord | None = None
+    numerics: Numerics = Numerics()
+    rates: dict[str, Rates] | None = None
     files: dict[str, FileRecord] = {}
 
     def write(self, checkpoint: Path) -> None:

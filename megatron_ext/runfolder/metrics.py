@@ -37,6 +37,9 @@ class StepRow(msgspec.Struct):
     skipped: str | None = None
     tokens_per_second: float | None = None
     data_wait_seconds: float | None = None
+    tflops_per_gpu: float | None = None
+    mfu: float | None = None
+    peak_memory_bytes: int | None = None
     optimizers: dict[str, OptimizerRow] | UnsetType = UNSET
     metrics: dict[str, float | None] | UnsetType = UNSET
 

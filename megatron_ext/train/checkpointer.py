@@ -21,7 +21,7 @@ from megatron_ext.corpus.sidecar import TokenizerRecord
 from megatron_ext.errors import CorpusError, ResumeError, TrainingError
 from megatron_ext.mcore.checkpoint.data_files import WrittenFile
 from megatron_ext.mcore.checkpoint.writer import TensorSnapshot, TensorWriter
-from megatron_ext.mcore.model.architecture import architecture_of
+from megatron_ext.mcore.model.architecture import architecture_of, numerics_of
 from megatron_ext.parallel import World, shared
 from megatron_ext.runfolder import saves
 from megatron_ext.runfolder.folder import RunFolder
@@ -63,6 +63,7 @@ class Checkpointer:
         tokenizer: Their tokenizer, if it is known.
         console: For messages.
         keep: How many checkpoints pruning leaves. None keeps all.
+        retain_interval: It also leaves those whose step is a multiple of this.
         saved_step: The step of the folder's newest checkpoint.
         attempted_step: The step of the latest save, which may have failed.
         has_spare: Pruning has left one more than it was told to, as no newer one is known to be healthy.
@@ -76,6 +77,7 @@ class Checkpointer:
     tokenizer: TokenizerRecord | None
     console: Console
     keep: int | None
+    retain_interval: int | None
     saved_step: int | None = None
     attempted_step: int | None = None
     has_spare: bool = False
@@ -157,9 +159,11 @@ class Checkpointer:
 
     def prune(self, healthy_step: int) -> None:
         """Begin to delete all but the newest `keep` checkpoints, and the newest up to `healthy_step`."""
-        keep = self.keep
+        keep, retained = self.keep, self.retain_interval
         if keep is not None:
-            self._pruning = Task(self.world, lambda _: self.world.rank == 0 and self.folder.prune(keep, healthy_step))
+            self._pruning = Task(
+                self.world, lambda _: self.world.rank == 0 and self.folder.prune(keep, healthy_step, retained)
+            )
 
     def set_aside_after(self, step: int) -> list[Path]:
         """Rename the checkpoints after `step` to `.diverged`, so that no resume takes them."""
@@ -209,6 +213,8 @@ class Checkpointer:
             optimizers=sharded.counters,
             health=copy.copy(state.health),
             tokenizer=self.tokenizer,
+            numerics=numerics_of(state.chunks[0]),
+            rates=state.rates,
         )
         return Snapshot(sharded, manifest)
 

@@ -1,14 +1,17 @@
-"""Where a run's numbers go: the progress line, `metrics.jsonl` and TensorBoard.
+"""Where a run's numbers go: the progress line, `metrics.jsonl`, TensorBoard, and Weights & Biases.
 
 A new built-in destination is a subclass of `Logger`, and a line in `built_in_loggers`.
 """
 
+import importlib.util
+import secrets
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 from megatron_ext.errors import ConfigError
-from megatron_ext.files import StrPath, local_path
+from megatron_ext.files import StrPath, local_path, write_atomically
 from megatron_ext.messages import get_logger
 from megatron_ext.plan import Plan
 from megatron_ext.runfolder import metrics
@@ -57,12 +60,12 @@ class Logger:
 
 
 def built_in_loggers(
-    plan: Plan, folder: RunFolder | None, log_interval: int, tensorboard_dir: StrPath | None
+    plan: Plan, folder: RunFolder | None, log_interval: int, tensorboard_dir: StrPath | None, tensorboard_interval: int
 ) -> list[Logger]:
     """Those that the Trainer's options ask for."""
     loggers: list[Logger] = []
     if tensorboard_dir is not None:
-        loggers.append(TensorBoard(local_path(tensorboard_dir, "tensorboard_dir")))
+        loggers.append(TensorBoard(local_path(tensorboard_dir, "tensorboard_dir"), tensorboard_interval))
     if folder is not None:
         loggers.append(MetricsFile(folder))
     if log_interval:
@@ -95,6 +98,12 @@ class ProgressLine(Logger):
             f"{result.tokens_per_second:,.0f} tokens/s",
             f"data wait {result.data_wait_seconds * 1000:.0f} ms",
         ]
+        if result.tflops_per_gpu is not None:
+            parts.append(f"{result.tflops_per_gpu:.3g} TFLOP/s a rank")
+        if result.mfu is not None:
+            parts.append(f"MFU {result.mfu:.1%}")
+        if result.peak_memory_bytes:
+            parts.append(f"peak {result.peak_memory_bytes / 2**30:.1f} GiB")
         if result.skipped:
             parts.append(f"skipped: {result.skipped}")
         else:
@@ -134,6 +143,9 @@ class MetricsFile(Logger):
             skipped=result.skipped,
             tokens_per_second=result.tokens_per_second,
             data_wait_seconds=result.data_wait_seconds,
+            tflops_per_gpu=result.tflops_per_gpu,
+            mfu=result.mfu,
+            peak_memory_bytes=result.peak_memory_bytes,
         )
         if len(result.updates) > 1:
             row.optimizers = {name: OptimizerRow(each.grad_norm, each.skipped) for name, each in result.updates.items()}
@@ -160,15 +172,41 @@ class MetricsFile(Logger):
             opened.close()
 
 
-class TensorBoard(Logger):
-    """The numbers of `metrics.jsonl` under the same names. Those of a set or an optimizer end in "/NAME"."""
+def _scalars_of_step(result: StepResult) -> dict[str, float]:
+    """The numbers of `metrics.jsonl` under the same names. Those of an optimizer end in "/NAME"."""
+    scalars = {
+        "consumed_samples": result.consumed_samples,
+        "batch_size": result.batch_size,
+        "loss": result.loss,
+        "grad_norm": result.grad_norm,
+        "lr": result.lr,
+        "skipped": int(bool(result.skipped)),
+        "tokens_per_second": result.tokens_per_second,
+        "data_wait_seconds": result.data_wait_seconds,
+        "tflops_per_gpu": result.tflops_per_gpu,
+        "mfu": result.mfu,
+        "peak_memory_bytes": result.peak_memory_bytes,
+    }
+    if len(result.updates) > 1:
+        scalars |= {f"grad_norm/{name}": update.grad_norm for name, update in result.updates.items()}
+    return {name: value for name, value in scalars.items() if value is not None} | result.metrics
 
-    def __init__(self, folder: Path) -> None:
+
+def _scalars_of_evaluation(name: str, evaluation: Evaluation) -> dict[str, float]:
+    scalars = {"valid_loss": evaluation.loss, "valid_tokens": evaluation.tokens, "perplexity": evaluation.perplexity}
+    return {f"{key}/{name}": value for key, value in (scalars | evaluation.metrics).items()}
+
+
+class TensorBoard(Logger):
+    """The steps at an interval, and every evaluation."""
+
+    def __init__(self, folder: Path, interval: int) -> None:
         try:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError:
             raise ConfigError("logging to TensorBoard needs that package: pip install tensorboard") from None
         self._open = lambda step: SummaryWriter(str(folder), purge_step=step + 1)
+        self._interval = interval
         self._writer: SummaryWriter | None = None
 
     def start(self, step: int) -> None:
@@ -176,27 +214,11 @@ class TensorBoard(Logger):
         self._writer = self._open(step)
 
     def log_step(self, result: StepResult) -> None:
-        scalars = {
-            "consumed_samples": result.consumed_samples,
-            "batch_size": result.batch_size,
-            "loss": result.loss,
-            "grad_norm": result.grad_norm,
-            "lr": result.lr,
-            "skipped": int(bool(result.skipped)),
-            "tokens_per_second": result.tokens_per_second,
-            "data_wait_seconds": result.data_wait_seconds,
-        }
-        if len(result.updates) > 1:
-            scalars |= {f"grad_norm/{name}": update.grad_norm for name, update in result.updates.items()}
-        self._add(result.step, scalars | result.metrics)
+        if result.step % self._interval == 0:
+            self._add(result.step, _scalars_of_step(result))
 
     def log_evaluation(self, step: int, name: str, evaluation: Evaluation) -> None:
-        scalars = {
-            "valid_loss": evaluation.loss,
-            "valid_tokens": evaluation.tokens,
-            "perplexity": evaluation.perplexity,
-        }
-        self._add(step, {f"{key}/{name}": value for key, value in (scalars | evaluation.metrics).items()})
+        self._add(step, _scalars_of_evaluation(name, evaluation))
 
     def flush(self) -> None:
         if self._writer:
@@ -211,3 +233,55 @@ class TensorBoard(Logger):
         if self._writer:
             for name, value in scalars.items():
                 self._writer.add_scalar(name, value, step)
+
+
+class WeightsAndBiases(Logger):
+    """Sends the numbers to Weights & Biases. Its own variables, such as `WANDB_MODE=offline`, hold.
+
+    Args:
+        project: The project.
+        name: The run's name there.
+        entity: The team or user. By default, that of the login.
+        directory: Where it keeps its files. The run's id is kept there too, so that a resume goes on with that run.
+        run_id: The id, in place of that one.
+        config: The settings to show with the run.
+    """
+
+    def __init__(
+        self,
+        project: str,
+        *,
+        name: str | None = None,
+        entity: str | None = None,
+        directory: StrPath = ".",
+        run_id: str | None = None,
+        config: Mapping[str, object] | None = None,
+    ) -> None:
+        if importlib.util.find_spec("wandb") is None:
+            raise ConfigError("logging to Weights & Biases needs that package: pip install wandb")
+        self._folder = local_path(directory, "the folder for Weights & Biases")
+        self._settings = {"project": project, "name": name, "entity": entity, "config": dict(config or {})}
+        self._id = run_id
+        self._run: Any = None
+
+    def start(self, step: int) -> None:
+        if self._run is not None:
+            return
+        self._folder.mkdir(parents=True, exist_ok=True)
+        stored = self._folder / "wandb_run_id.txt"
+        run_id = self._id or (stored.read_text().strip() if step and stored.exists() else secrets.token_hex(8))
+        write_atomically(stored, run_id)
+        wandb = importlib.import_module("wandb")
+        self._run = wandb.init(dir=str(self._folder), id=run_id, resume="allow", **self._settings)
+        self._run.define_metric("*", step_metric="step")  # its own count could not go back with a resume
+
+    def log_step(self, result: StepResult) -> None:
+        self._run.log({"step": result.step, **_scalars_of_step(result)})
+
+    def log_evaluation(self, step: int, name: str, evaluation: Evaluation) -> None:
+        self._run.log({"step": step, **_scalars_of_evaluation(name, evaluation)})
+
+    def close(self) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            run.finish()

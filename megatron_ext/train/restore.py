@@ -15,20 +15,23 @@ from megatron_ext.train.start import Checkpoint
 from megatron_ext.train.state import TrainingState
 
 
-def restore(world: World, state: TrainingState, checkpoint: Checkpoint) -> None:
-    """Make `state` what it was when the checkpoint was saved."""
+def restore(world: World, state: TrainingState, checkpoint: Checkpoint, *, with_optimizers: bool = True) -> None:
+    """Make `state` what it was when the checkpoint was saved. Without `with_optimizers`, those stay as they are."""
     manifest = checkpoint.manifest
     _check_architecture(state, checkpoint)
-    if manifest.optimizers.keys() != state.optimizers.keys():
+    if with_optimizers and manifest.optimizers.keys() != state.optimizers.keys():
         raise ResumeError(
             f"{checkpoint.path} holds the optimizers {list(manifest.optimizers)}, not {list(state.optimizers)}."
         )
-    for name, policy in state.policies.items():
-        policy.load_state_dict(manifest.policies[name])
+    for name in state.policies.keys() & manifest.policies.keys():
+        state.policies[name].load_state_dict(manifest.policies[name])
     reader = TensorReader(world, checkpoint.path)
     reader.load_weights(state.chunks)
     for name, optimizer in state.optimizers.items():
-        reader.load_optimizer(optimizer, state.chunks, manifest.optimizers[name])
+        if with_optimizers:
+            reader.load_optimizer(optimizer, state.chunks, manifest.optimizers[name])
+        else:
+            optimizer.reload_model_params()
     state.step = manifest.step
     state.consumed_samples = manifest.consumed_samples
     before = max(0, manifest.step - 1)

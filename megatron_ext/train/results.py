@@ -47,6 +47,9 @@ class StepResult:
         updates: What became of each optimizer's step, by name.
         metrics: What the loss function reported, and with MoE the balancing loss.
         evaluations: The sets that were evaluated after this step, by name.
+        tflops_per_gpu: The model's arithmetic a second on each rank, as Megatron counts it. None for your own model.
+        mfu: That as a share of the GPU's peak in 16 bits. None on a CPU, or on a GPU that we do not know.
+        peak_memory_bytes: The most that any rank has had allocated so far; on a CPU, its resident memory.
     """
 
     step: int
@@ -61,3 +64,6 @@ class StepResult:
     updates: dict[str, Update]
     metrics: dict[str, float]
     evaluations: dict[str, Evaluation] = field(default_factory=dict)
+    tflops_per_gpu: float | None = None
+    mfu: float | None = None
+    peak_memory_bytes: int | None = None

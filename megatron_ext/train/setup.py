@@ -10,13 +10,14 @@ from megatron_ext.loading.loaders import Loaders, build_loaders
 from megatron_ext.mcore.model import chunks
 from megatron_ext.mcore.model.architecture import architecture_of
 from megatron_ext.mcore.optim import optimizer as optimizers
-from megatron_ext.mcore.optim.learning_rate import LearningRate, LRSchedule
+from megatron_ext.mcore.optim.learning_rate import LearningRate, LRSchedule, rates_of
 from megatron_ext.mcore.runtime import backend
 from megatron_ext.mcore.schedule.calculator import register_microbatch_calculator
 from megatron_ext.mcore.schedule.schedulers import PipelineScheduler
 from megatron_ext.plan import Plan
 from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.runfolder.history import History
+from megatron_ext.runfolder.manifest import Rates
 from megatron_ext.train import agreement, finetune
 from megatron_ext.train.checkpointer import Checkpointer
 from megatron_ext.train.console import Console
@@ -40,6 +41,7 @@ class Setup:
         self._state = state
         self._console = console
         self._cleanup = cleanup
+        self._config = chunks.unwrap(state.chunks[0]).config
         self._schedule = options.lr_schedule or LRSchedule(style="constant")
 
     def run(self) -> tuple[Stepper, Checkpointer | None]:
@@ -59,6 +61,7 @@ class Setup:
         plan = self._plan_as_it_runs(history, start)
         self._load(start, plan)
         chunks.check_replicas(self._world, self._state.chunks)
+        self._state.rates = self._rates(start, plan)
         stepper = self._stepper(plan, history, self._loggers(plan, folder))
         if isinstance(start, Resume):
             self._compare_learning_rate(stepper.set_learning_rates(), start.checkpoint.manifest.next_lr)
@@ -69,7 +72,15 @@ class Setup:
             corpora = list(plan.data.corpora().values())
             tokenizer = finetune.tokenizer_of(plan)
             checkpointer = Checkpointer(
-                self._world, folder, self._state, history, corpora, tokenizer, self._console, options.keep_checkpoints
+                self._world,
+                folder,
+                self._state,
+                history,
+                corpora,
+                tokenizer,
+                self._console,
+                options.keep_checkpoints,
+                options.save_retain_interval,
             )
             self._cleanup.callback(checkpointer.close)
             checkpointer.take_over(start.checkpoint if isinstance(start, Resume) else None)
@@ -103,6 +114,8 @@ class Setup:
             "full_validation": options.full_validation,
             "save_interval": options.save_interval,
             "keep_checkpoints": options.keep_checkpoints,
+            "load_optimizer": options.load_optimizer,
+            "log_params_norm": options.log_params_norm and max(1, options.log_interval),
             "async_save": options.async_save,
             "exit_interval": options.exit_interval,
         }
@@ -149,8 +162,20 @@ class Setup:
             for doubt in doubts:
                 self._console.warning(doubt)
         else:
-            restore(self._world, state, checkpoint)
+            restore(self._world, state, checkpoint, with_optimizers=self._options.load_optimizer)
+            if not self._options.load_optimizer:
+                self._console.warning("the optimizer's state begins anew, as at every resume with --no-load-optim.")
             self._console.info(f"Resumed from {checkpoint.path}: step {state.step}, {state.consumed_samples} samples")
+
+    def _rates(self, start: StartingPoint, plan: Plan) -> dict[str, Rates]:
+        rates = {name: rates_of(self._schedule, plan, each) for name, each in self._state.optimizers.items()}
+        if not (self._options.use_checkpoint_schedule and isinstance(start, Resume)):
+            return rates
+        stored = start.checkpoint.manifest.rates
+        if stored is None:
+            self._console.warning("the checkpoint does not record its schedule, so this job's is used.")
+            return rates
+        return {name: stored.get(name, own) for name, own in rates.items()}
 
     def _compare_learning_rate(self, rate: float, expected: float) -> None:
         if not math.isclose(rate, expected, rel_tol=1e-9):
@@ -175,9 +200,10 @@ class Setup:
             loaders=self._loaders(plan),
             scheduler=self._scheduler(plan),
             calculator=calculator,
-            learning_rates=[LearningRate(self._schedule, plan, each) for each in state.optimizers.values()],
+            learning_rates=[LearningRate(state.rates[name], each) for name, each in state.optimizers.items()],
             loggers=loggers,
             data_changes=history.data_changes(),
+            norm_interval=max(1, self._options.log_interval) if self._options.log_params_norm else 0,
         )
 
     def _loaders(self, plan: Plan) -> Loaders:
@@ -190,7 +216,7 @@ class Setup:
             full_validation=options.full_validation,
             num_workers=options.num_workers,
             vocab_size=chunks.vocab_size(self._state.chunks[0]),
-            every_stage=options.forward_step is not None,
+            every_stage=options.forward_step is not None or bool(self._config.mtp_num_layers),
         )
         self._cleanup.callback(loaders.close)
         return loaders
@@ -199,16 +225,21 @@ class Setup:
         """On a single pipeline stage, it simply accumulates gradients."""
         forward_step = self._options.forward_step
         all_data = (plan.data, *plan.valid.values(), *plan.test.values())
-        shapes_vary = forward_step is not None or any(data.masks.reset_attention_mask for data in all_data)
-        fixed_length = None if shapes_vary else plan.seq_length
-        return PipelineScheduler(self._world, self._state.chunks, forward_step, seq_length=fixed_length)
+        layout = self._world.layout
+        packed = {data.masks.reset_attention_mask and layout.context == 1 for data in all_data}  # as one long row
+        backend.prepare_overlapped_messages(self._config, plan.seq_length * layout.micro_batch_size // layout.context)
+        if forward_step is not None or len(packed) > 1:
+            return PipelineScheduler(self._world, self._state.chunks, forward_step)
+        return PipelineScheduler(self._world, self._state.chunks, seq_length=plan.seq_length, packed=packed.pop())
 
     def _loggers(self, plan: Plan, folder: RunFolder | None) -> LoggerGroup:
         options = self._options
         loggers = LoggerGroup()
         with self._world.together():
             if self._world.rank == 0:
-                built_in = built_in_loggers(plan, folder, options.log_interval, options.tensorboard_dir)
+                built_in = built_in_loggers(
+                    plan, folder, options.log_interval, options.tensorboard_dir, options.tensorboard_log_interval
+                )
                 loggers = LoggerGroup([*built_in, *options.loggers])
         self._cleanup.callback(loggers.close)
         return loggers

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from megatron_ext.mcore.model.chunks import Chunk
 from megatron_ext.mcore.optim.optimizer import MegatronOptimizer
 from megatron_ext.runfolder.health import Health
+from megatron_ext.runfolder.manifest import Rates
 from megatron_ext.step.policy import StepPolicy
 
 
@@ -20,6 +21,7 @@ class TrainingState:
         step: The last step that has ended.
         consumed_samples: The samples of the steps up to there.
         health: What the steps so far have shown of the weights.
+        rates: Each optimizer's schedule.
     """
 
     chunks: list[Chunk]
@@ -28,3 +30,4 @@ class TrainingState:
     step: int = 0
     consumed_samples: int = 0
     health: Health = field(default_factory=Health)
+    rates: dict[str, Rates] = field(default_factory=dict)

@@ -1,12 +1,15 @@
 """`Stepper`: one step of training, from reading its batch to updating the weights."""
 
 import math
+import resource
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
 from megatron_ext.loading.loaders import Loaders
-from megatron_ext.mcore.model import chunks
+from megatron_ext.mcore.model import chunks, flops
 from megatron_ext.mcore.optim import optimizer as optimizers
 from megatron_ext.mcore.optim.learning_rate import LearningRate
 from megatron_ext.mcore.runtime.groups import seed_step
@@ -35,6 +38,7 @@ class Stepper:
         learning_rates: One for each optimizer.
         loggers: They hear of each step.
         data_changes: The positions at which other data begins.
+        norm_interval: The steps between measurements of the weights' norm; 0 for none.
         is_updating: The optimizers are at work, or have failed at it. The state is then that of no step.
     """
 
@@ -48,6 +52,7 @@ class Stepper:
     learning_rates: Sequence[LearningRate]
     loggers: LoggerGroup
     data_changes: Sequence[int]
+    norm_interval: int
     is_updating: bool = False
 
     def take_step(self) -> StepResult:
@@ -67,13 +72,19 @@ class Stepper:
             chunks.set_training(state.chunks, True)
             output = self.scheduler.forward_backward_step(data)
             self.is_updating = True
-            updates = optimizers.update(self.world, state.optimizers, state.policies, step)
+            updates, metrics = optimizers.update(self.world, state.optimizers, state.policies, step)
             waited = data.seconds_waited - waited_before
-            seconds, longest_wait = self.world.maximum([time.perf_counter() - started, waited])
+            elapsed = time.perf_counter() - started
+            seconds, longest_wait, memory = self.world.maximum([elapsed, waited, self._peak_memory()])
         batch_size = self.calculator.get_current_running_global_batch_size()
         state.step = step
         state.consumed_samples += batch_size
         self.is_updating = False
+        if self.norm_interval and step % self.norm_interval == 0:
+            metrics["params_norm"] = chunks.weight_norm(self.world, state.chunks)
+        seq_length = self.plan.seq_length_at(step)
+        tokens_per_second = batch_size * seq_length / seconds
+        tflops, mfu = self._speed(tokens_per_second, seq_length)
         result = StepResult(
             step=step,
             consumed_samples=state.consumed_samples,
@@ -82,10 +93,13 @@ class Stepper:
             grad_norm=math.hypot(*(update.grad_norm for update in updates.values())),
             lr=lr,
             skipped=next((update.skipped for update in updates.values() if update.skipped), None),
-            tokens_per_second=batch_size * self.plan.seq_length_at(step) / seconds,
+            tokens_per_second=tokens_per_second,
             data_wait_seconds=longest_wait,
             updates=updates,
-            metrics=output.metrics,
+            metrics=output.metrics | metrics,
+            tflops_per_gpu=tflops,
+            mfu=mfu,
+            peak_memory_bytes=int(memory),
         )
         if output.tokens:  # a batch that is masked throughout has no loss
             self._judge(result)
@@ -96,6 +110,20 @@ class Stepper:
         """Set each optimizer's rate for the next step, and return that of the first."""
         rates = [rate.set(self.state.consumed_samples) for rate in self.learning_rates]
         return rates[0]
+
+    def _speed(self, tokens_per_second: float, seq_length: int) -> tuple[float | None, float | None]:
+        """The TFLOP/s of a rank, and their share of its peak."""
+        per_token = flops.flops_per_token(self.state.chunks[0], seq_length)
+        if per_token is None:
+            return None, None
+        tflops = per_token * tokens_per_second / self.world.size / 1e12
+        peak = flops.peak_tflops(self.world.device)
+        return tflops, tflops / peak if peak else None
+
+    def _peak_memory(self) -> float:
+        if self.world.device.type == "cuda":
+            return torch.cuda.max_memory_allocated()
+        return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
     def _judge(self, result: StepResult) -> None:
         """Note what the step has shown of the run's health."""

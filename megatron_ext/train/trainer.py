@@ -64,6 +64,11 @@ class Trainer:
         allow_plan_change: Resume although the consumed part of the plan differs, and accept repeated and missed data.
         loggers: Further destinations for the run's numbers.
         async_save: At each `save_interval`, wait only for a copy to host memory, and write it while training goes on.
+        save_retain_interval: `keep_checkpoints` also leaves those whose step is a multiple of this.
+        load_optimizer: False resumes the weights and the place in the data, and the optimizer begins anew.
+        use_checkpoint_schedule: Resume with the checkpoint's learning rates and weight decay, and not with this job's.
+        log_params_norm: Add the weights' norm to the metrics, as `params_norm`, at each `log_interval`.
+        tensorboard_log_interval: The steps between those that TensorBoard gets.
     """
 
     world: World
@@ -92,6 +97,11 @@ class Trainer:
     allow_plan_change: bool = False
     loggers: Sequence[Logger] = ()
     async_save: bool = False
+    save_retain_interval: int | None = None
+    load_optimizer: bool = True
+    use_checkpoint_schedule: bool = False
+    log_params_norm: bool = False
+    tensorboard_log_interval: int = 1
 
     def __post_init__(self) -> None:
         self._check_options()
@@ -303,10 +313,13 @@ class Trainer:
     # The arguments.
 
     def _check_options(self) -> None:
-        for name in ("eval_interval", "save_interval", "keep_checkpoints", "exit_interval"):
+        for name in ("eval_interval", "save_interval", "keep_checkpoints", "exit_interval", "save_retain_interval"):
             if getattr(self, name) is not None:
                 whole(name, getattr(self, name))
         whole("log_interval", self.log_interval, 0)
+        whole("tensorboard_log_interval", self.tensorboard_log_interval)
+        if self.save_retain_interval and not self.keep_checkpoints:
+            raise ConfigError("save_retain_interval needs keep_checkpoints: without it, all are kept.")
         if self.directory is None and (self.save_interval or self.keep_checkpoints or self.async_save):
             raise ConfigError("save_interval, keep_checkpoints and async_save need a directory (--save).")
         for name in ("directory", "load", "tensorboard_dir"):

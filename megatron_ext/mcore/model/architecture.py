@@ -5,10 +5,12 @@ import enum
 import re
 from typing import Any
 
+import torch
 from megatron.core.transformer import TransformerConfig
 
 from megatron_ext.mcore.model.chunks import Chunk, unwrap
 from megatron_ext.runfolder.architecture import Architecture, Setting
+from megatron_ext.runfolder.manifest import Numerics
 
 # The fields of `TransformerConfig` that a resume may change, as patterns. Any other field counts as part of the
 # architecture, so one that a later Megatron adds is compared until someone lists it here.
@@ -53,12 +55,23 @@ def architecture_of(chunk: Chunk) -> Architecture:
         "rotary_percent": getattr(model, "rotary_percent", None),
         "rotary_scaling": getattr(model, "rotary_scaling", None),
         "activation_func": getattr(config.activation_func, "__name__", None),
+        "gelu_form": _gelu_form(config),
     }
     settings: dict[str, Any] = {}
     for name in Architecture.__struct_fields__:
         settings[name] = _as_setting(of_model.get(name, getattr(config, name, None)))
     settings["further_settings"] = _further_settings(config)
     return Architecture(**settings)
+
+
+def numerics_of(chunk: Chunk) -> Numerics:
+    return Numerics(bool(unwrap(chunk).config.bias_activation_fusion), bool(chunk.ddp_config.grad_reduce_in_fp32))
+
+
+def _gelu_form(config: TransformerConfig) -> str | None:
+    if config.activation_func is not torch.nn.functional.gelu:
+        return None
+    return "tanh" if config.bias_activation_fusion else "erf"
 
 
 def _further_settings(config: TransformerConfig) -> dict[str, Setting]:

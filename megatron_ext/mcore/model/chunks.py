@@ -6,8 +6,10 @@ from typing import TypeAlias
 
 import torch
 import torch.distributed as dist
+import xxhash
 from megatron.core import parallel_state
-from megatron.core.dist_checkpointing.mapping import ShardedStateDict
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict, is_main_replica
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.transformer.module import Float16Module, MegatronModule
 
@@ -141,3 +143,37 @@ def _differ(world: World, weights: list[torch.nn.Parameter], replicas: dist.Proc
     dist.all_reduce(bounds, dist.ReduceOp.MAX, replicas)
     largest, minus_smallest = bounds.tolist()
     return bool(largest + minus_smallest > 1e-6 * largest)
+
+
+@torch.no_grad()
+def weight_norm(world: World, chunks: list[Chunk]) -> float:
+    """The norm of all parameters of the whole model. A collective."""
+    gather_weights(chunks)
+    norms = [torch.zeros((), device=world.device)]
+    for chunk in chunks:
+        for entry in nested_values(sharded_weights(chunk)):
+            if isinstance(entry.data, torch.nn.Parameter) and is_main_replica(entry.replica_id):
+                norms.append(torch.linalg.vector_norm(entry.data, dtype=torch.float32))
+    squares = torch.stack(norms).square().sum()
+    dist.all_reduce(squares)
+    return float(squares.sqrt())
+
+
+def replicas_are_identical(world: World, chunks: list[Chunk]) -> bool:
+    """Whether all replicas have the same bits in their parameters. A collective, which copies them to the host."""
+    gather_weights(chunks)
+    digests = {True: xxhash.xxh3_64(), False: xxhash.xxh3_64()}  # of the dense parameters, and of the experts'
+    for chunk in chunks:
+        for parameter in chunk.parameters():
+            digests[getattr(parameter, "allreduce", True)].update(parameter.detach().float().cpu().numpy().tobytes())
+    groups = {
+        True: parallel_state.get_data_parallel_group(with_context_parallel=True),
+        False: parallel_state.get_expert_data_parallel_group(),
+    }
+    differ = False
+    for kind, group in groups.items():
+        own = digests[kind].intdigest() >> 2
+        bounds = torch.tensor([own, -own], device=world.device)
+        dist.all_reduce(bounds, dist.ReduceOp.MAX, group)
+        differ |= bool(bounds.sum())
+    return not world.any_rank(differ)

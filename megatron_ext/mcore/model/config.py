@@ -1,10 +1,14 @@
 """Megatron's `TransformerConfig` for `build_gpt`, without the settings that would be ignored or fail later."""
 
+import importlib.util
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import torch
-from megatron.core.transformer import TransformerConfig
+from megatron.core import activations
+from megatron.core.fusions.fused_bias_geglu import quick_gelu
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer.enums import AttnBackend
 
 from megatron_ext.errors import ConfigError, whole
 from megatron_ext.layout import Layout, check_multiple
@@ -16,7 +20,19 @@ Fields: TypeAlias = Mapping[str, Any]
 """Fields of `TransformerConfig` by name. Which there are depends on Megatron's version."""
 
 # Each needs a part in the model or the loop that only Megatron's own scripts add.
-_NOT_BUILT = ("fp4", "qk_clip", "mtp_num_layers", "multi_latent_attention", "experimental_attention_variant", "use_mup")
+_NOT_BUILT = ("fp4", "qk_clip", "experimental_attention_variant", "use_mup")
+_UNEVEN_PIPELINES = (
+    "num_layers_in_first_pipeline_stage",
+    "num_layers_in_last_pipeline_stage",
+    "account_for_embedding_in_pipeline_split",
+    "account_for_loss_in_pipeline_split",
+    "pipeline_model_parallel_layout",
+)
+# The values that a field may be given by name, as they are by flags.
+_BY_NAME: dict[str, Mapping[str, object]] = {
+    "activation_func": {"squared_relu": activations.squared_relu, "quick_gelu": quick_gelu},
+    "attention_backend": AttnBackend.__members__,
+}
 
 _RANGES = {
     "layernorm_epsilon|(embedding_)?init_method_std|moe_(aux|z)_loss_coeff|moe_router_bias_update_rate": Range(0),
@@ -26,20 +42,22 @@ _RANGES = {
 _SIZES = ("kv_channels", "ffn_hidden_size", "num_query_groups", "moe_ffn_hidden_size", "moe_router_topk")
 
 
-def make_config(layout: Layout, backend: str, swiglu: bool, given: Fields) -> TransformerConfig:
+def make_config(layout: Layout, backend: str, swiglu: bool, uses_rope: bool, given: Fields) -> TransformerConfig:
     """The user's fields over our defaults, and those that follow from the layout and the back end."""
     _check_given(layout, given)
     fixed = _fixed(layout, backend)
     if clash := fixed.keys() & given.keys():
         raise ConfigError(f"{min(clash)} comes from the Layout or the back end, and cannot be given to build_gpt.")
+    kind = MLATransformerConfig if given.get("multi_latent_attention") else TransformerConfig
+    defaults = {**_defaults(layout, backend, swiglu, given), **_speed_defaults(layout, backend, uses_rope, given)}
     try:
-        config = TransformerConfig(**{**_defaults(backend, swiglu, given), **given}, **fixed)
+        config = kind(**{**defaults, **arguments.with_named_values(given, _BY_NAME)}, **fixed)
     except (AssertionError, ValueError, TypeError) as error:
         raise ConfigError(f"Megatron refuses the model's settings: {error}") from None
     _check_resolved(layout, config)
     if config.num_moe_experts:
         _check_experts(layout, config)
-    arguments.warn_of_idle(arguments.changed(given, TransformerConfig), _needs(backend, config))
+    arguments.warn_of_idle(arguments.changed(given, kind), _needs(backend, config))
     return config
 
 
@@ -55,7 +73,7 @@ def _fixed(layout: Layout, backend: str) -> Fields:
     }
 
 
-def _defaults(backend: str, swiglu: bool, given: Fields) -> Fields:
+def _defaults(layout: Layout, backend: str, swiglu: bool, given: Fields) -> Fields:
     """What Megatron's own scripts derive from their flags, and `TransformerConfig` does not."""
     dtype = _dtype(given)
     defaults: dict[str, object] = {"params_dtype": dtype, "pipeline_dtype": dtype, "deallocate_pipeline_outputs": True}
@@ -67,14 +85,32 @@ def _defaults(backend: str, swiglu: bool, given: Fields) -> Fields:
         defaults["ffn_hidden_size"] = mlp_width
     if given.get("num_moe_experts"):
         defaults["moe_token_dispatcher_type"] = "alltoall"
-        defaults["moe_grouped_gemm"] = backend == "te"
         defaults["moe_ffn_hidden_size"] = given.get("ffn_hidden_size", mlp_width) or 4 * given["hidden_size"]
         defaults["add_bias_linear"] = False
     if given.get("fp8"):
         defaults["fp8_recipe"] = "tensorwise"
+    if layout.expert_tensor:
+        defaults["expert_tensor_parallel_size"] = layout.expert_tensor
+    return defaults
+
+
+def _speed_defaults(layout: Layout, backend: str, uses_rope: bool, given: Fields) -> Fields:
+    """What Megatron's own scripts turn on, as far as it leaves the function alone and the kernels are there."""
+    overlaps_messages = given.get("overlap_p2p_comm", layout.virtual > 1 and not given.get("batch_p2p_comm"))
+    defaults = {
+        "bias_dropout_fusion": True,
+        "overlap_p2p_comm": overlaps_messages,
+        "batch_p2p_comm": not overlaps_messages,
+        "moe_grouped_gemm": backend == "te" and bool(given.get("num_moe_experts")),
+    }
     if backend == "te":
-        defaults["gradient_accumulation_fusion"] = False
-        defaults["bias_dropout_fusion"] = True
+        has_rope_kernel = given.get("rope_type", "yarn") == "yarn" or not given.get("multi_latent_attention")
+        defaults["apply_rope_fusion"] = uses_rope and has_rope_kernel
+        defaults["persist_layer_norm"] = True
+        # The output layer is not Transformer Engine's, and needs Apex's kernel for this.
+        defaults["gradient_accumulation_fusion"] = (
+            importlib.util.find_spec("fused_weight_gradient_mlp_cuda") is not None
+        )
     return defaults
 
 
@@ -95,7 +131,7 @@ def _check_given(layout: Layout, given: Fields) -> None:
         if given.get(name) is not None:
             whole(name, given[name])
     layers = given["num_layers"]
-    if given.get("num_layers_in_first_pipeline_stage") or given.get("num_layers_in_last_pipeline_stage"):
+    if any(given.get(name) for name in _UNEVEN_PIPELINES):
         layers = None  # Megatron checks an uneven pipeline itself
     heads = given["num_attention_heads"]
     layout.check_model(layers, heads, given.get("num_query_groups"), given.get("num_moe_experts"))
@@ -113,6 +149,8 @@ def _check_resolved(layout: Layout, config: TransformerConfig) -> None:
             raise ConfigError("fp32_residual_connection needs megatron-core 0.17: before, layers round it to 16 bits.")
         if config.transformer_impl == "local":
             raise ConfigError("fp32_residual_connection needs Transformer Engine's norms in a 16-bit model.")
+    if config.multi_latent_attention and config.transformer_impl == "local" and VERSION < (0, 21):
+        raise ConfigError("multi_latent_attention needs Transformer Engine, or megatron-core 0.21.")
     check_multiple(config.ffn_hidden_size, "ffn_hidden_size", layout.tensor, "the tensor-parallel size")
     if config.recompute_granularity == "full" and config.recompute_method == "uniform":
         layers_in_chunk = config.num_layers // (layout.pipeline * layout.virtual)
@@ -123,8 +161,9 @@ def _check_resolved(layout: Layout, config: TransformerConfig) -> None:
 def _check_experts(layout: Layout, config: TransformerConfig) -> None:
     if not 1 <= config.moe_router_topk <= config.num_moe_experts:
         raise ConfigError(f"moe_router_topk is {config.moe_router_topk}; there are {config.num_moe_experts} experts.")
-    if config.expert_tensor_parallel_size != layout.tensor:
-        raise ConfigError(f"expert_tensor_parallel_size must be the Layout's tensor-parallel size, {layout.tensor}.")
+    size = layout.expert_tensor or layout.tensor
+    if config.expert_tensor_parallel_size != size:
+        raise ConfigError(f"expert_tensor_parallel_size must be the Layout's expert_tensor, {size}.")
     if config.moe_router_load_balancing_type == "sinkhorn" and config.moe_aux_loss_coeff:
         raise ConfigError(
             f"sinkhorn balances the experts without a loss, so moe_aux_loss_coeff must be 0, not "
@@ -158,14 +197,16 @@ def _needs(backend: str, config: TransformerConfig) -> list[Need]:
         Need("recompute_modules", "recompute_granularity='selective'", config.recompute_granularity == "selective"),
         Need("fp8_.*|first_last_layers_bf16|num_layers_at_(start|end)_in_bf16|tp_only_amax_red", "fp8", config.fp8),
         Need("glu_linear_offset|activation_func_clamp_value", "a gated MLP", config.gated_linear_unit),
+        Need("mtp_.*|.*_mtp.*", "mtp_num_layers", config.mtp_num_layers),
         Need("window_attn_skip_freq", "window_size", config.window_size),
         Need(
-            "attention_backend|persist_layer_norm|memory_efficient_layer_norm|log_max_attention_logit|tp_comm_.*",
+            "attention_backend|persist_layer_norm|memory_efficient_layer_norm|log_max_attention_logit|tp_comm_.*"
+            "|cp_comm_type",
             "the back end 'te'",
             backend == "te",
         ),
         Need(
-            "masked_softmax_fusion|(fp4|qk_clip|mtp|mup|mamba|dsa|csa|gdn|gdp|linear|mrope|inference)_.*",
+            "masked_softmax_fusion|(fp4|qk_clip|mup|mamba|dsa|csa|gdn|gdp|linear|mrope|inference)_.*",
             "a model that only stock scripts build",
             False,
         ),

@@ -1,15 +1,12 @@
 """`build_gpt`: Megatron's GPT model for this rank, wrapped in Megatron's DDP."""
 
-import dataclasses
 import inspect
 from typing import Any, Literal, get_args
 
 import torch
 from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.module import Float16Module
 
 from megatron_ext.errors import ConfigError, one_of, whole
 from megatron_ext.layout import check_multiple
@@ -18,6 +15,7 @@ from megatron_ext.mcore.arguments import Need
 from megatron_ext.mcore.model.chunks import Chunk, sharded_weights
 from megatron_ext.mcore.model.config import Fields, make_config
 from megatron_ext.mcore.model.initial_weights import draw_weights
+from megatron_ext.mcore.model.wrappers import make_ddp_config, wrap
 from megatron_ext.mcore.runtime import backend as backends
 from megatron_ext.options import Range
 from megatron_ext.parallel import World
@@ -47,6 +45,7 @@ def build_gpt(
     overlap_param_gather: bool = False,
     backend: Literal["auto", "te", "local"] = "auto",
     seed: int = 1234,
+    ddp_config: Fields | None = None,
     **transformer_config: Any,
 ) -> list[Chunk]:
     """Build this rank's part of a GPT, Llama-style or MoE model.
@@ -72,7 +71,9 @@ def build_gpt(
         overlap_param_gather: Gather weights while the forward pass runs. It needs both options above.
         backend: Whose layers to use. "auto" takes Transformer Engine's if it imports.
         seed: Decides the initial weights, unless you give an `init_method` of your own.
-        **transformer_config: Further fields of Megatron's `TransformerConfig`, such as `bf16` or `num_moe_experts`.
+        ddp_config: Further fields of Megatron's `DistributedDataParallelConfig`, such as `bucket_size`.
+        **transformer_config: Further fields of Megatron's `TransformerConfig`, such as `bf16` or `num_moe_experts`, and
+            with `multi_latent_attention`, of its `MLATransformerConfig`.
 
     Returns:
         One chunk for each virtual pipeline stage, each in Megatron's `DistributedDataParallel`.
@@ -80,33 +81,35 @@ def build_gpt(
     layout = world.layout
     one_of("position_embedding_type", position_embedding_type, get_args(Positions))
     padded_vocab_size = _pad_vocabulary(vocab_size, make_vocab_size_divisible_by, layout.tensor)
-    chosen = backends.choose(backend, fp8=bool(transformer_config.get("fp8")), context_parallel=layout.context > 1)
+    chosen = backends.choose(backend, fp8=bool(transformer_config.get("fp8")))
     sizes = {
         "num_layers": whole("num_layers", num_layers),
         "hidden_size": whole("hidden_size", hidden_size),
         "num_attention_heads": whole("num_attention_heads", num_attention_heads),
     }
-    config = make_config(layout, chosen, swiglu, sizes | transformer_config)
+    fields = sizes | transformer_config
+    if fields.get("multi_latent_attention"):
+        fields |= {"rotary_base": rotary_base, "rotary_percent": rotary_percent}  # it has a rope of its own
+    config = make_config(layout, chosen, swiglu, position_embedding_type == "rope", fields)
     _check_rope(config, position_embedding_type, rotary_base, rotary_percent, rope_scaling_factor)
     _warn_of_idle(
         {"rotary_base": rotary_base, "rotary_percent": rotary_percent, "seed": whole("seed", seed, 0)},
         transformer_config,
         position_embedding_type,
     )
-    if overlap_param_gather and not (use_distributed_optimizer and overlap_grad_reduce):
-        raise ConfigError("overlap_param_gather needs use_distributed_optimizer and overlap_grad_reduce.")
-    ddp_config = DistributedDataParallelConfig(
-        grad_reduce_in_fp32=True,
-        use_distributed_optimizer=use_distributed_optimizer,
-        overlap_grad_reduce=overlap_grad_reduce,
-        overlap_param_gather=overlap_param_gather,
-    )
+    switches = {
+        "use_distributed_optimizer": use_distributed_optimizer,
+        "overlap_grad_reduce": overlap_grad_reduce,
+        "overlap_param_gather": overlap_param_gather,
+    }
+    wrapping = make_ddp_config(layout, switches, ddp_config or {})
     chunks = []
     for stage in range(layout.virtual):
         vp_stage = stage if layout.virtual > 1 else None
         model = GPTModel(
             config,
             backends.block_spec(config, chosen, vp_stage),
+            mtp_block_spec=backends.prediction_spec(config, chosen, vp_stage),
             vocab_size=padded_vocab_size,
             max_sequence_length=whole("max_position_embeddings", max_position_embeddings),
             pre_process=world.is_first_stage and stage == 0,
@@ -126,7 +129,7 @@ def build_gpt(
             draw_weights(model, seed)
         if world.tensor_rank:
             _mark_shards(model)
-        chunks.append(_wrap(model, ddp_config, is_first_chunk=stage == 0))
+        chunks.append(wrap(model, wrapping, is_first_chunk=stage == 0))
     return chunks
 
 
@@ -159,8 +162,9 @@ def _warn_of_idle(own: Fields, passed_on: Fields, positions: Positions) -> None:
     """Of the settings whose effect depends on `build_gpt`'s own arguments. `make_config` sees to the rest."""
     defaults = inspect.signature(build_gpt).parameters
     names = [name for name, value in own.items() if value != defaults[name].default]
+    turns = positions == "rope" or passed_on.get("multi_latent_attention")
     needs = [
-        Need("rotary_.*|apply_rope_fusion|no_rope_freq", "position_embedding_type='rope'", positions == "rope"),
+        Need("rotary_.*|apply_rope_fusion|no_rope_freq", "position_embedding_type='rope'", turns),
         Need("seed", "our initial weights; give it to initialize", not _OWN_INITIALISATION & passed_on.keys()),
         Need(
             "embedding_init_method_std",
@@ -182,13 +186,3 @@ def _mark_shards(model: GPTModel) -> None:
             _, copies_before_in_tensor_group, _ = entry.replica_id
             if not copies_before_in_tensor_group:
                 vars(entry.data)["tensor_model_parallel"] = True
-
-
-def _wrap(model: GPTModel, ddp_config: DistributedDataParallelConfig, is_first_chunk: bool) -> Chunk:
-    config = model.config
-    if config.fp16 or config.bf16:
-        model = Float16Module(config, model)
-    own_config = dataclasses.replace(ddp_config)  # the wrapper writes its bucket size into it
-    chunk = DistributedDataParallel(config, own_config, model, disable_bucketing=not is_first_chunk)
-    chunk.broadcast_params()
-    return chunk

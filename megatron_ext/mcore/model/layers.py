@@ -2,8 +2,10 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
+from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
@@ -14,6 +16,7 @@ from torch.nn import functional
 
 from megatron_ext import installs
 from megatron_ext.errors import ConfigError
+from megatron_ext.mcore.model import varlen
 
 _QUERIES_IN_A_BAND = 128  # it fixes the order of dropout's random draws: another value changes a resumed run's losses
 
@@ -60,7 +63,6 @@ class Attention(torch.nn.Module):
             "window_size": None,
             "softmax_type": "vanilla",
             "attn_logit_softcapping": None,
-            "context_parallel_size": 1,
         }
         for option, value in supported.items():
             if getattr(config, option, value) != value:
@@ -83,7 +85,8 @@ class Attention(torch.nn.Module):
     ) -> torch.Tensor:
         """Inputs are [sequence, batch, heads, width], or without the batch axis when packed.
 
-        `attention_mask` is True where a query may not look. The output is [sequence, batch, heads x width].
+        `attention_mask` is True where a query may not look, or else under context parallelism the ends of
+        the documents. The output is [sequence, batch, heads x width].
         """
         if attention_bias is not None:
             raise ConfigError("an attention bias needs Transformer Engine's attention.")
@@ -91,8 +94,14 @@ class Attention(torch.nn.Module):
         if self.training:
             dropout = self.dropout
         with self._random_stream(dropout):
+            if self.config.context_parallel_size > 1:
+                return varlen.attend_across_ranks(query, key, value, attention_mask, dropout, self.scale)
             if packed_seq_params is None:
                 return self._attend(query, key, value, attention_mask, dropout)
+            if query.is_cuda:
+                lengths = _document_lengths(packed_seq_params)
+                side = varlen.Side(packed_seq_params.cu_seqlens_q, lengths)
+                return varlen.attend(query, key, value, side, side, dropout, self.scale).flatten(1)[:, None]
             return self._attend_by_document(query, key, value, _document_lengths(packed_seq_params), dropout)
 
     def _random_stream(self, dropout: float) -> AbstractContextManager[None]:
@@ -137,6 +146,28 @@ class Attention(torch.nn.Module):
             enable_gqa=query.shape[2] > key.shape[2],
         )
         return output.permute(2, 0, 1, 3).flatten(2)
+
+
+@functools.cache
+def with_documents(attention_class: type[torch.nn.Module]) -> type[torch.nn.Module]:
+    """Transformer Engine's attention, with ours for packed rows under context parallelism.
+
+    Its own would need every document padded to a multiple of twice the context-parallel size.
+    """
+
+    class AttentionWithDocuments(attention_class):  # type: ignore[valid-type,misc]
+        def __init__(self, config: TransformerConfig, *args: Any, **kwargs: Any) -> None:
+            super().__init__(config, *args, **kwargs)
+            self._make_ours = functools.partial(Attention, config, softmax_scale=kwargs.get("softmax_scale"))
+
+        def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+            query, key, value, mask = args[:4]
+            if varlen.is_document_ends(mask):
+                return self._make_ours().train(self.training).forward(query, key, value, mask)
+            output: torch.Tensor = super().forward(*args, **kwargs)
+            return output
+
+    return AttentionWithDocuments
 
 
 def _attend_in_bands(
@@ -186,16 +217,35 @@ def apex_norms() -> ModuleType | None:
         return None
 
 
+class _ZeroCentredNorm(torch.nn.Module):
+    """A norm that scales by 1 + weight."""
+
+    def __init__(self, kind: str, width: int, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = torch.nn.Parameter(torch.zeros(width))
+        self.bias = torch.nn.Parameter(torch.zeros(width)) if kind == "LayerNorm" else None
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        scale = 1 + self.weight.float()
+        if self.bias is None:
+            return functional.rms_norm(hidden.float(), scale.shape, scale, self.eps).to(hidden.dtype)
+        return functional.layer_norm(hidden.float(), scale.shape, scale, self.bias.float(), self.eps).to(hidden.dtype)
+
+
 class Norm:
     """Builds a LayerNorm or RMSNorm: Apex's if there is one, else torch's. Megatron's layer specs want a class."""
 
     def __new__(  # type: ignore[misc]
         cls, config: TransformerConfig, hidden_size: int, eps: float = 1e-5, **_: object
     ) -> torch.nn.Module:
-        if config.layernorm_zero_centered_gamma or config.normalization not in ("LayerNorm", "RMSNorm"):
-            raise ConfigError("the local back end has LayerNorm and RMSNorm, without a zero-centred gamma.")
+        if config.normalization not in ("LayerNorm", "RMSNorm"):
+            raise ConfigError("the local back end has LayerNorm and RMSNorm.")
         apex = apex_norms()
-        if apex is None:
+        norm_class: Callable[..., torch.nn.Module]
+        if config.layernorm_zero_centered_gamma:
+            norm_class = functools.partial(_ZeroCentredNorm, config.normalization)
+        elif apex is None:
             norm_class = getattr(torch.nn, config.normalization)
         else:
             norm_class = getattr(apex, "Fused" + config.normalization)

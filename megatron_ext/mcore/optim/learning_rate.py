@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
-from megatron.core.optimizer import MegatronOptimizer
+from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from megatron_ext.errors import ConfigError, one_of
 from megatron_ext.mcore.optim.optimizer import members
 from megatron_ext.plan import Plan
+from megatron_ext.runfolder.manifest import Rates
 
 DecayStyle: TypeAlias = Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"]
 WSDStyle: TypeAlias = Literal["exponential", "linear", "cosine", "minus_sqrt"]
@@ -40,6 +41,9 @@ class LRSchedule:
         style: The shape of the decay. "WSD" holds the rate, and decays only over the last `wsd_decay`.
         wsd_decay: The length of the decay, for the style "WSD" only.
         wsd_style: The shape of that decay.
+        initial_lr: The rate at which the warm-up begins.
+        weight_decay: Raise the weight decay over the run from the first to the second, in place of the optimizer's.
+        weight_decay_style: The shape of that rise.
     """
 
     warmup: str = "0 samples"
@@ -47,10 +51,17 @@ class LRSchedule:
     style: DecayStyle = "cosine"
     wsd_decay: str | None = None
     wsd_style: WSDStyle = "exponential"
+    initial_lr: float = 0.0
+    weight_decay: tuple[float, float] | None = None
+    weight_decay_style: Literal["linear", "cosine"] = "linear"
 
     def __post_init__(self) -> None:
         one_of("the decay style", self.style, get_args(DecayStyle))
         one_of("wsd_style", self.wsd_style, get_args(WSDStyle))
+        one_of("weight_decay_style", self.weight_decay_style, ("linear", "cosine"))
+        start, end = self.weight_decay or (0, 0)
+        if not (self.initial_lr >= 0 and 0 <= start <= end):
+            raise ConfigError("initial_lr must be at least 0, and weight_decay must rise from at least 0.")
         if (self.style == "WSD") != (self.wsd_decay is not None):
             raise ConfigError('the decay style "WSD" and the length of its decay go together.')
 
@@ -81,28 +92,31 @@ class LRSchedule:
 
 
 class LearningRate:
-    """Sets an optimizer's rate from the samples consumed before a step, as Megatron does. It has no state to save."""
+    """Sets an optimizer's rate from the samples consumed before a step, as Megatron does.
 
-    def __init__(self, schedule: LRSchedule, plan: Plan, optimizer: MegatronOptimizer) -> None:
-        horizons = schedule.horizons(plan)
+    Args:
+        rates: The schedule. If it is a checkpoint's, its rates replace those that the optimizer was built with.
+        optimizer: One of Megatron's.
+    """
+
+    def __init__(self, rates: Rates, optimizer: MegatronOptimizer) -> None:
         config = members(optimizer)[0].config
-        min_lr = config.min_lr
-        if min_lr is None:
-            min_lr = 0.0
+        if (rates.lr, rates.min_lr, rates.decoupled_lr, rates.decoupled_min_lr) != _limits_of(config):
+            _replace_limits(optimizer, config, rates)
         self._scheduler = OptimizerParamScheduler(  # its "steps" are samples
             optimizer,
-            init_lr=0.0,
-            max_lr=config.lr,
-            min_lr=min_lr,
-            lr_warmup_steps=horizons.warmup,
-            lr_decay_steps=horizons.decay,
-            lr_decay_style=schedule.style,
-            start_wd=config.weight_decay,
-            end_wd=config.weight_decay,
-            wd_incr_steps=horizons.decay,
-            wd_incr_style="constant",
-            wsd_decay_steps=horizons.wsd_decay,
-            lr_wsd_decay_style=schedule.wsd_style,
+            init_lr=rates.initial_lr,
+            max_lr=rates.lr,
+            min_lr=rates.min_lr,
+            lr_warmup_steps=rates.warmup,
+            lr_decay_steps=rates.decay,
+            lr_decay_style=rates.style,
+            start_wd=rates.start_weight_decay,
+            end_wd=rates.end_weight_decay,
+            wd_incr_steps=rates.weight_decay_samples,
+            wd_incr_style=rates.weight_decay_style,
+            wsd_decay_steps=rates.wsd_decay,
+            lr_wsd_decay_style=rates.wsd_style,
         )
 
     def set(self, consumed: int) -> float:
@@ -110,3 +124,46 @@ class LearningRate:
         self._scheduler.num_steps = consumed
         self._scheduler.step(0)
         return float(self._scheduler.get_lr({}))
+
+
+def rates_of(schedule: LRSchedule, plan: Plan, optimizer: MegatronOptimizer) -> Rates:
+    """The schedule for this plan and this optimizer, in numbers."""
+    horizons = schedule.horizons(plan)
+    config = members(optimizer)[0].config
+    lr, min_lr, decoupled_lr, decoupled_min_lr = _limits_of(config)
+    if schedule.initial_lr > lr:
+        raise ConfigError(f"the warm-up begins at {schedule.initial_lr}, above the learning rate, {lr}.")
+    start, end = schedule.weight_decay or (config.weight_decay, config.weight_decay)
+    return Rates(
+        lr=lr,
+        min_lr=min_lr,
+        decoupled_lr=decoupled_lr,
+        decoupled_min_lr=decoupled_min_lr,
+        initial_lr=float(schedule.initial_lr),
+        style=schedule.style,
+        warmup=horizons.warmup,
+        decay=horizons.decay,
+        wsd_style=schedule.wsd_style,
+        wsd_decay=horizons.wsd_decay,
+        weight_decay_style=schedule.weight_decay_style if schedule.weight_decay else "constant",
+        start_weight_decay=float(start),
+        end_weight_decay=float(end),
+        weight_decay_samples=plan.samples,
+    )
+
+
+def _limits_of(config: OptimizerConfig) -> tuple[float, float, float | None, float | None]:
+    decoupled = [None if each is None else float(each) for each in (config.decoupled_lr, config.decoupled_min_lr)]
+    return float(config.lr), float(config.min_lr or 0), decoupled[0], decoupled[1]
+
+
+def _replace_limits(optimizer: MegatronOptimizer, config: OptimizerConfig, rates: Rates) -> None:
+    """Megatron's scheduler takes them from each parameter group."""
+    if (rates.decoupled_lr is None) != (config.decoupled_lr is None) or config.decoupled_lr == config.lr:
+        raise ConfigError(f"the checkpoint's schedule has decoupled_lr={rates.decoupled_lr}. Give that too.")
+    for group in optimizer.param_groups:
+        is_decoupled = group["max_lr"] == config.decoupled_lr
+        group["max_lr"] = rates.decoupled_lr if is_decoupled else rates.lr
+        group["min_lr"] = rates.min_lr
+        if is_decoupled and rates.decoupled_min_lr is not None:
+            group["min_lr"] = rates.decoupled_min_lr

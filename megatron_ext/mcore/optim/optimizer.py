@@ -25,7 +25,7 @@ def build_optimizer(
     parameters: Callable[[str], bool] | None = None,
     **optimizer_config: Any,
 ) -> MegatronOptimizer:
-    """Build Megatron's Adam or SGD, in the model's precision, and distributed if the model was built for that.
+    """Build Megatron's Adam, SGD or Muon, in the model's precision, and distributed if the model was built for that.
 
     Args:
         model: A model or its list of chunks, wrapped in Megatron's `DistributedDataParallel`, as from `build_gpt`.
@@ -110,7 +110,7 @@ def check_usable(optimizers: Mapping[str, MegatronOptimizer], saved: bool) -> No
         settings.warn_of_settings_for_megatrons_step(members(optimizer)[0].config)
         for member in members(optimizer):
             if saved and (member.config.optimizer not in settings.KINDS or member.config.optimizer_cpu_offload):
-                raise ConfigError("checkpoints hold the state of Adam or SGD, without optimizer_cpu_offload.")
+                raise ConfigError("checkpoints hold the state of Adam, SGD or Muon, without optimizer_cpu_offload.")
             for weight in _trained_weights(member):
                 owner = owners.setdefault(id(weight), name)
                 if owner != name:
@@ -162,8 +162,12 @@ def _connect_loss_scale(chunks: Sequence[MegatronModule], optimizers: Mapping[st
 @torch.no_grad()
 def update(
     world: World, optimizers: Mapping[str, MegatronOptimizer], policies: Mapping[str, StepPolicy], step: int
-) -> dict[str, Update]:
-    """Unscale the gradients, measure them, agree across ranks, then clip and step as each policy decides."""
+) -> tuple[dict[str, Update], dict[str, float]]:
+    """Unscale the gradients, measure them, agree across ranks, then clip and step as each policy decides.
+
+    Returns:
+        What became of each optimizer's step, and the metrics that their settings ask for.
+    """
     overflows = [optimizer.prepare_grads() for optimizer in optimizers.values()]
     _share_lowest_loss_scale(optimizers)
     norms = []
@@ -173,6 +177,8 @@ def update(
             norm = math.inf
         norms.append(norm)
     norms = world.maximum(norms)
+    counting = [each for each in optimizers.values() if members(each)[0].config.log_num_zeros_in_grad]
+    metrics = {"num_zeros": float(sum(each.count_zeros() for each in counting))} if counting else {}
     # All decide before any steps: a policy may end the run, and must not leave it with half an update.
     updates = {name: policies[name].decide(norm, step) for name, norm in zip(optimizers, norms, strict=True)}
     for name, optimizer in optimizers.items():
@@ -180,7 +186,7 @@ def update(
             _clip(optimizer, updates[name].clip_factor)
             optimizer.step_with_ready_grads()
         optimizer.zero_grad()
-    return updates
+    return updates, metrics
 
 
 def _share_lowest_loss_scale(optimizers: Mapping[str, MegatronOptimizer]) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+from megatron.core import optimizer as megatron_optimizer
 from megatron.core.optimizer import OptimizerConfig
 
 from megatron_ext.errors import ConfigError, one_of
@@ -11,7 +13,7 @@ from megatron_ext.mcore.arguments import Need
 from megatron_ext.mcore.model.chunks import Chunk, unwrap
 from megatron_ext.options import Range
 
-KINDS = ("adam", "sgd")
+KINDS = ("adam", "sgd", "muon")
 """The optimizers whose state our checkpoints know."""
 _DISTRIBUTED_KINDS = ("adam",)
 
@@ -21,7 +23,9 @@ _RANGES = {
     "(initial|min)_loss_scale|loss_scale_window|hysteresis": Range(above=0),
     "optimizer_offload_fraction": Range(0, 1),
 }
-_OF_MEGATRONS_STEP = "grad_norm_skip_threshold|dsa_indexer_clip_grad|log_num_zeros_in_grad"
+_OF_MEGATRONS_STEP = "grad_norm_skip_threshold|dsa_indexer_clip_grad"
+_DTYPE_FIELDS = ("main_grads_dtype", "main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype")
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.uint8}
 
 
 def make_config(chunk: Chunk, lr: float, given: Mapping[str, Any]) -> OptimizerConfig:
@@ -33,6 +37,11 @@ def make_config(chunk: Chunk, lr: float, given: Mapping[str, Any]) -> OptimizerC
     kinds = _DISTRIBUTED_KINDS if from_model["use_distributed_optimizer"] else KINDS
     one_of("optimizer", given.get("optimizer", "adam"), kinds)
     arguments.check_numbers(given, _RANGES)
+    if given.get("optimizer") == "muon":
+        _check_muon()
+    given = arguments.with_named_values(given, dict.fromkeys(_DTYPE_FIELDS, _DTYPES))
+    if unwrap(chunk).config.fp8:
+        given.setdefault("fp8_recipe", unwrap(chunk).config.fp8_recipe)
     try:
         config = OptimizerConfig(**from_model, **given)
     except (AssertionError, ValueError, TypeError) as error:
@@ -60,6 +69,13 @@ def _settings_from_model(chunk: Chunk) -> dict[str, object]:
     }
 
 
+def _check_muon() -> None:
+    if not hasattr(megatron_optimizer, "_get_megatron_emerging_optimizer"):
+        raise ConfigError("the optimizer 'muon' needs a newer megatron-core, such as 0.21.")
+    if not megatron_optimizer.HAVE_EMERGING_OPTIMIZERS:
+        raise ConfigError("the optimizer 'muon' needs two more packages: pip install emerging-optimizers triton")
+
+
 def _check_resolved(config: OptimizerConfig) -> None:
     if config.lr is None or config.min_lr is None or config.min_lr > config.lr:
         raise ConfigError(f"lr must be finite, and min_lr between 0 and lr; got {config.lr} and {config.min_lr}.")
@@ -77,9 +93,10 @@ def _check_resolved(config: OptimizerConfig) -> None:
 def _needs(config: OptimizerConfig) -> list[Need]:
     can_scale = config.fp16 or config.bf16 or config.use_distributed_optimizer
     return [
-        Need("adam_.*|decoupled_weight_decay", "optimizer='adam'", config.optimizer == "adam"),
+        Need("adam_.*|decoupled_weight_decay", "optimizer='adam'", config.optimizer in ("adam", "muon")),
         Need("sgd_.*", "optimizer='sgd'", config.optimizer == "sgd"),
-        Need("(adaptive_)?muon_.*|lion_.*|soap_.*|layer_wise_.*", "an optimizer that only stock scripts build", False),
+        Need("muon_.*", "optimizer='muon'", config.optimizer == "muon"),
+        Need("adaptive_muon_.*|lion_.*|soap_.*|layer_wise_.*", "an optimizer that only stock scripts build", False),
         Need("decoupled_min_lr", "decoupled_lr", config.decoupled_lr is not None),
         Need("loss_scale", "a 16-bit model", can_scale),
         Need(

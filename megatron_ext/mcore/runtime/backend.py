@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlockSubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
@@ -32,7 +33,7 @@ def has_apex() -> bool:
     return installs.has_nvidia_apex() and sys.modules.get("apex.optimizers") is not None
 
 
-def choose(name: str, *, fp8: bool = False, context_parallel: bool = False) -> Backend:
+def choose(name: str, *, fp8: bool = False) -> Backend:
     """The back end that `name`, one of `BACKENDS`, stands for here. A feature that it lacks is refused."""
     one_of("the back end", name, BACKENDS)
     if name != "local" and has_transformer_engine():
@@ -41,8 +42,6 @@ def choose(name: str, *, fp8: bool = False, context_parallel: bool = False) -> B
         raise ConfigError(f"the back end 'te' needs Transformer Engine. {_INSTALL}, or use the back end 'local'.")
     if fp8:
         raise _needs_transformer_engine("fp8")
-    if context_parallel:
-        raise _needs_transformer_engine("context parallelism")
     return "local"
 
 
@@ -110,7 +109,37 @@ def block_spec(config: TransformerConfig, chosen: Backend, vp_stage: int | None)
     if chosen == "local":
         spec.layer_norm = layers.Norm
         spec.layer_specs = [_with_our_layers(layer, config) for layer in spec.layer_specs]
+    elif config.context_parallel_size > 1:
+        spec.layer_specs = [_able_to_take_documents(layer) for layer in spec.layer_specs]
     return spec
+
+
+def prediction_spec(
+    config: TransformerConfig, chosen: Backend, vp_stage: int | None
+) -> MultiTokenPredictionBlockSubmodules | None:
+    """The layers for multi-token prediction, on the stage that has them. They are like the model's last layer."""
+    if not config.mtp_num_layers:
+        return None
+    layer = gpt_layer_specs.get_gpt_decoder_layer_specs(
+        config, chosen == "te", normalization=config.normalization, qk_l2_norm=config.qk_l2_norm
+    )[-1]
+    if chosen == "local":
+        layer = _with_our_layers(layer, config)
+    elif config.context_parallel_size > 1:
+        layer = _able_to_take_documents(layer)
+    spec = gpt_layer_specs.get_gpt_mtp_block_spec(config, layer, chosen == "te", vp_stage=vp_stage)
+    if spec and chosen == "local":
+        for each in spec.layer_specs:
+            for name in ("enorm", "hnorm", "layer_norm"):
+                setattr(each.submodules, name, layers.Norm)
+    return spec
+
+
+def _able_to_take_documents(original: ModuleSpec) -> ModuleSpec:
+    layer = copy.deepcopy(original)
+    attention = layer.submodules.self_attention.submodules
+    attention.core_attention = layers.with_documents(attention.core_attention)
+    return layer
 
 
 def _with_our_layers(original: ModuleSpec, config: TransformerConfig) -> ModuleSpec:
@@ -121,5 +150,20 @@ def _with_our_layers(original: ModuleSpec, config: TransformerConfig) -> ModuleS
     attention.core_attention = layers.Attention
     if config.qk_layernorm:
         attention.q_layernorm = layers.Norm
-        attention.k_layernorm = layers.Norm
+        setattr(attention, "kv_layernorm" if config.multi_latent_attention else "k_layernorm", layers.Norm)
     return layer
+
+
+def prepare_overlapped_messages(config: TransformerConfig, tokens: int) -> None:
+    """For `tp_comm_overlap`: give Transformer Engine its buffers for a microbatch of so many tokens on this rank."""
+    if not config.tp_comm_overlap or not has_transformer_engine():
+        return
+    base = importlib.import_module("transformer_engine.pytorch.module.base")
+    if base._ub_communicators is None:  # or else the script has done it
+        base.initialize_ub(
+            shape=[tokens, config.hidden_size],
+            tp_size=config.tensor_model_parallel_size,
+            use_fp8=bool(config.fp8),
+            dtype=config.params_dtype,
+            bootstrap_backend=config.tp_comm_bootstrap_backend,
+        )

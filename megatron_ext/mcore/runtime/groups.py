@@ -168,5 +168,8 @@ def _make_megatrons_groups(layout: Layout, timeout_minutes: float) -> None:
         virtual_pipeline_model_parallel_size=layout.virtual if layout.virtual > 1 else None,
         context_parallel_size=layout.context,
         expert_model_parallel_size=layout.expert,
+        expert_tensor_parallel_size=layout.expert_tensor,
+        num_distributed_optimizer_instances=layout.optimizer_instances,
+        order="tp-cp-ep-pp-dp" if layout.pipeline_before_data else "tp-cp-ep-dp-pp",
         distributed_timeout_minutes=timeout_minutes,
     )

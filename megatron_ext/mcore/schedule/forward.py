@@ -35,11 +35,17 @@ def gpt_forward_step(
     labels = None
     if not logits:
         labels = batch.get("labels")  # given labels, the model puts out losses
-    if "cu_seqlens" in batch:
-        output = _run_packed(model, batch, labels)
+    config = unwrap(model).config
+    targets = {"labels": labels}
+    if config.mtp_num_layers:  # the model computes that loss itself
+        targets["loss_mask"] = batch.get("loss_mask")
+    if "cu_seqlens" in batch and config.context_parallel_size == 1:
+        output = _run_packed(model, batch, targets)
     else:
-        inputs = (batch.get("tokens"), batch.get("position_ids"), batch.get("attention_mask"))
-        output = model(*inputs, labels=labels, packed_seq_params=None)
+        mask = batch.get("attention_mask")
+        if "cu_seqlens" in batch:  # the rows stay apart, and our attention takes the documents' ends for its mask
+            mask = document_ends(batch, config.context_parallel_size)
+        output = model(batch.get("tokens"), batch.get("position_ids"), mask, **targets, packed_seq_params=None)
 
     def loss_func(output: torch.Tensor) -> LossTuple:
         losses = output
@@ -54,14 +60,14 @@ def gpt_forward_step(
     return output, loss_func
 
 
-def _run_packed(model: MegatronModule, batch: Batch, labels: torch.Tensor | None) -> torch.Tensor:
+def _run_packed(model: MegatronModule, batch: Batch, targets: dict[str, torch.Tensor | None]) -> torch.Tensor:
     """Megatron takes packed rows as one long row. The last stage's output gets its rows back."""
     tokens = batch["tokens"]
     output: torch.Tensor = model(
         _as_one_row(tokens),
         _as_one_row(batch.get("position_ids")),
         None,
-        labels=_as_one_row(labels),
+        **{name: _as_one_row(rows) for name, rows in targets.items()},
         packed_seq_params=packed_params(document_ends(batch), tokens.device, rows=len(tokens)),
     )
     if unwrap(model).post_process:

@@ -9,8 +9,9 @@ one and the same number: the mean token count of a microbatch. That is known onl
 2. After the step, the gradients are multiplied by expected / counted tokens. With nothing masked that is 1, and the
    pass over the gradients is saved.
 
-There are two exceptions. A mixture of experts must not have its gradients multiplied (see `moe`), so it counts its
-tokens ahead and expects just those. With `calculate_per_token_loss`, Megatron gets the sums and the counts, and
+There are two exceptions. A mixture of experts must not have its gradients multiplied (see `moe`), nor a model that
+predicts several tokens, so these count their tokens ahead and expect just those.
+With `calculate_per_token_loss`, Megatron gets the sums and the counts, and
 does the dividing.
 """
 
@@ -55,7 +56,7 @@ class LossNormalizer:
 
     def count_ahead_if_needed(self, iterators: list[ChunkIterator]) -> None:
         """Before the step, on all ranks: for a mixture of experts, expect the tokens that the microbatches show."""
-        if not self._normalizes_gradients or not self._config.num_moe_experts:
+        if not self._normalizes_gradients or not (self._config.num_moe_experts or self._config.mtp_num_layers):
             return
         total = moe.count_tokens_ahead(self._world, iterators, self._num_microbatches)
         counted = total / self._microbatches_of_all_ranks

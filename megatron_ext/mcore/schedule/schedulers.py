@@ -22,7 +22,7 @@ from megatron.core.transformer.module import MegatronModule
 from megatron_ext.errors import ConfigError, whole
 from megatron_ext.mcore.model import own
 from megatron_ext.mcore.model.chunks import as_list, is_wrapped, unwrap
-from megatron_ext.mcore.schedule import calculator, moe
+from megatron_ext.mcore.schedule import calculator, moe, prediction
 from megatron_ext.mcore.schedule.forward import ForwardStep, gpt_forward_step
 from megatron_ext.mcore.schedule.loss_result import (
     LOSS,
@@ -99,8 +99,10 @@ class Scheduler:
         seq_length: int | None = None,
         data_process_func: ProcessFunction | None = None,
         pre_processing: Callable[[list[MegatronModule]], None] | None = None,
+        packed: bool = False,
     ) -> None:
         self.world = world
+        self.packed = packed
         self.chunks = as_list(model)
         self.forward_step = forward_step
         self.seq_length = seq_length
@@ -131,14 +133,19 @@ class Scheduler:
             raise ConfigError("data_process_func may change a microbatch's shape, so leave seq_length out.")
 
     def _reduce_gradients_after_last_microbatch(self) -> None:
-        """Set the two hooks that Megatron's own training loop sets, unless the user has."""
+        """Set the hooks that Megatron's own training loop sets, unless the user has."""
+        ddp_config = self.chunks[0].ddp_config
+        methods = {"no_sync_func": "no_sync"}
+        if ddp_config.overlap_grad_reduce and self.world.layout.pipeline > 1:  # all stages then reduce at one time
+            methods["grad_sync_func"] = "start_grad_sync"
+        if ddp_config.overlap_param_gather and ddp_config.align_param_gather:
+            methods["param_sync_func"] = "start_param_sync"
         for chunk in self.chunks:
             config = unwrap(chunk).config
-            if not config.no_sync_func:
-                if len(self.chunks) == 1:
-                    config.no_sync_func = chunk.no_sync
-                else:
-                    config.no_sync_func = [each.no_sync for each in self.chunks]
+            for hook, method in methods.items():
+                if not getattr(config, hook):
+                    functions = [getattr(each, method) for each in self.chunks]
+                    setattr(config, hook, functions if len(functions) > 1 else functions[0])
             if not config.finalize_model_grads_func:
                 config.finalize_model_grads_func = finalize_model_grads
 
@@ -190,7 +197,7 @@ class Scheduler:
 
         self._sums.clear()
         self._run_schedule(step, iterators, num_microbatches, forward_only)
-        totals = self._reduce_sums(normalizer, num_microbatches)
+        totals = self._reduce_sums(normalizer, num_microbatches, forward_only)
 
         summed_loss = totals.pop(LOSS, WeightedSum(0.0, 0.0))
         tokens = summed_loss.weight
@@ -236,9 +243,7 @@ class Scheduler:
     ) -> None:
         """Hand the step to Megatron, which picks the schedule that fits the layout."""
         layout = self.world.layout
-        seq_length = self.seq_length
-        if not seq_length:
-            seq_length = layout.tensor * layout.context  # unused, but Megatron divides it by these two
+        seq_length, rows = self._shape_between_stages()
         for chunk in self.chunks:
             unwrap(chunk).config.variable_seq_lengths = self.seq_length is None and layout.pipeline > 1
         with torch.set_grad_enabled(not forward_only):
@@ -248,32 +253,42 @@ class Scheduler:
                 model=self.chunks,
                 num_microbatches=num_microbatches,
                 seq_length=seq_length,
-                micro_batch_size=layout.micro_batch_size,
+                micro_batch_size=rows,
                 forward_only=forward_only,
             )
+
+    def _shape_between_stages(self) -> tuple[int, int]:
+        """The length and the number of a microbatch's rows, as the model sees them."""
+        layout = self.world.layout
+        if not self.seq_length:
+            return layout.tensor * layout.context, layout.micro_batch_size  # unused, but Megatron divides it by these
+        if self.packed:
+            return self.seq_length * layout.micro_batch_size, 1
+        return self.seq_length, layout.micro_batch_size
 
     def _forward(
         self, step: _Step, iterator: RememberingIterator | None, chunk: MegatronModule, *extra: object
     ) -> tuple[torch.Tensor, LossFunction]:
         """Megatron calls this for each microbatch and chunk, as its forward step."""
         output, loss_func = step.forward_step(iterator, chunk, *extra)
-        if self.seq_length and not getattr(unwrap(chunk), "post_process", True):
-            self._check_output_for_next_stage(output, self.seq_length)
+        if self.seq_length and not getattr(unwrap(chunk), "post_process", True) and not self.config.mtp_standalone:
+            self._check_output_for_next_stage(output)
         batch = None
         if iterator is not None:
             batch = iterator.latest
         return output, partial(self._loss, step, loss_func, batch)
 
-    def _check_output_for_next_stage(self, output: torch.Tensor, seq_length: int) -> None:
+    def _check_output_for_next_stage(self, output: torch.Tensor) -> None:
         """A message of another size than the next stage expects hangs NCCL and aborts gloo."""
         layout = self.world.layout
+        seq_length, rows = self._shape_between_stages()
         length = seq_length // layout.context
         if self.config.sequence_parallel:
             length //= layout.tensor
-        if output.shape[:2] != (length, layout.micro_batch_size):
+        if output.shape[:2] != (length, rows):
             raise ConfigError(
                 f"a stage's output has the shape {tuple(output.shape)}, where seq_length implies "
-                f"({length}, {layout.micro_batch_size}, ...). For packed or varying rows, leave seq_length out."
+                f"({length}, {rows}, ...). For packed rows give packed=True; for varying ones, leave seq_length out."
             )
 
     def _loss(self, step: _Step, loss_func: LossFunction, batch: Microbatch, output: torch.Tensor) -> LossTuple:
@@ -291,10 +306,14 @@ class Scheduler:
             record_loss(self._sums, result)
         return step.normalizer.normalize(result)
 
-    def _reduce_sums(self, normalizer: LossNormalizer, num_microbatches: int) -> dict[str, WeightedSum]:
+    def _reduce_sums(
+        self, normalizer: LossNormalizer, num_microbatches: int, forward_only: bool
+    ) -> dict[str, WeightedSum]:
         """The loss and the metrics, summed over all ranks and brought to the host."""
         if self.config.num_moe_experts:
             moe.record_auxiliary_losses(self.world, self._sums, num_microbatches)
+        if self.config.mtp_num_layers and not forward_only:
+            prediction.record_losses(self._sums, self.config.mtp_num_layers, num_microbatches)
         normalizer.share_expectation(self._sums)  # its count of tokens travels with the sums, to save a collective
         totals = self._sums.reduce()
         normalizer.receive_expectation(totals)
@@ -320,6 +339,7 @@ class NonPipelineScheduler(Scheduler):
         seq_length: The length of every microbatch. Without it, lengths may vary.
         data_process_func: Applied to each microbatch before the forward step, for instance `unpack_rows`.
         pre_processing: Called once, at set-up, with the list of chunks.
+        packed: With `seq_length`: every microbatch has `cu_seqlens`, and so runs as one long row.
     """
 
     _runs_pipelines = False
@@ -337,4 +357,5 @@ class PipelineScheduler(Scheduler):
             may vary.
         data_process_func: Applied to each microbatch before the forward step, for instance `unpack_rows`.
         pre_processing: Called once, at set-up, with the list of chunks.
+        packed: With `seq_length`: every microbatch has `cu_seqlens`, and so runs as one long row.
     """

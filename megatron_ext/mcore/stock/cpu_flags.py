@@ -7,7 +7,10 @@ from argparse import Namespace
 from typing import NamedTuple
 
 from megatron.core import datasets
+from megatron.core.models.backends import LocalSpecProvider
 
+from megatron_ext.errors import ConfigError
+from megatron_ext.mcore.model.layers import Attention
 from megatron_ext.mcore.runtime import backend, cpu
 from megatron_ext.messages import NOTE, get_logger
 
@@ -65,7 +68,11 @@ def _skip_fused_kernels() -> None:
 
 def set_flags(args: Namespace) -> None:
     """Refuse the features that a CPU cannot have, set the flags that it needs, and say which those were."""
-    backend.choose("local", fp8=bool(getattr(args, "fp8", None)), context_parallel=args.context_parallel_size > 1)
+    backend.choose("local", fp8=bool(getattr(args, "fp8", None)))
+    if args.context_parallel_size > 1:
+        raise ConfigError("in a stock script, context parallelism needs Transformer Engine, and so a GPU.")
+    if args.multi_latent_attention:  # Megatron's local attention needs keys and values of one width
+        LocalSpecProvider.core_attention = lambda _: Attention
     changed = []
     for name, value, flag in _REQUIREMENTS:
         if hasattr(args, name) and getattr(args, name) != value:

@@ -1,0 +1,71 @@
+"""Megatron's tokenizer flags. The corpora are tokenized already, so these give only the vocabulary and the end token."""
+
+import functools
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from megatron_ext.errors import ConfigError
+from megatron_ext.options import NonNegativeInt, Options, option
+
+_TIKTOKEN_VOCABULARY = 2**17
+_TIKTOKEN_END = 2
+
+TokenizerType = Literal[
+    "GPT2BPETokenizer",
+    "HuggingFaceTokenizer",
+    "SentencePieceTokenizer",
+    "GPTSentencePieceTokenizer",
+    "Llama2Tokenizer",
+    "TikTokenizer",
+    "NullTokenizer",
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerOptions(Options):
+    """Corpora from `preprocess` need none of these, as their sidecars record the tokenizer."""
+
+    tokenizer_type: TokenizerType | None = option(
+        None, "the kind of tokenizer; NullTokenizer and TikTokenizer have --vocab-size tokens"
+    )
+    tokenizer_model: str | None = option(None, "a Hugging Face name, a folder or a .model file", metavar="NAME")
+    vocab_file: str | None = option(None, "GPT-2's vocabulary", metavar="FILE", needs="merge_file")
+    merge_file: str | None = option(None, "GPT-2's merges", metavar="FILE", needs="vocab_file")
+    null_tokenizer_eod_id: NonNegativeInt | None = option(None, "NullTokenizer's end token (default: its last)")
+
+
+class Vocabulary(NamedTuple):
+    """What training needs of a tokenizer. The digest is that in the sidecars of its corpora, if it has files."""
+
+    size: int
+    eod_token: int | None
+    digest: str | None = None
+
+
+@functools.cache
+def vocabulary_of(options: TokenizerOptions, vocab_size: int | None) -> Vocabulary | None:
+    """None without tokenizer flags. `vocab_size` is --vocab-size."""
+    if options.tokenizer_type == "TikTokenizer":
+        return Vocabulary(vocab_size or _TIKTOKEN_VOCABULARY, _TIKTOKEN_END)
+    if options.tokenizer_type == "NullTokenizer":
+        if vocab_size is None:
+            raise ConfigError("NullTokenizer needs --vocab-size.")
+        end = options.null_tokenizer_eod_id
+        return Vocabulary(vocab_size, vocab_size - 1 if end is None else end)
+    if options.tokenizer_type == "GPT2BPETokenizer" or not (options.tokenizer_type or options.tokenizer_model):
+        if options.vocab_file:
+            return _load(options.vocab_file, options.merge_file)
+        if options.tokenizer_type:
+            raise ConfigError("GPT2BPETokenizer needs --vocab-file and --merge-file.")
+        return None
+    if not options.tokenizer_model:
+        raise ConfigError(f"{options.tokenizer_type} needs --tokenizer-model.")
+    return _load(options.tokenizer_model, None)
+
+
+def _load(name: str, merge_file: str | None) -> Vocabulary:
+    from megatron_ext.preprocess.tokenize.base import TokenizerSpec  # most jobs are spared these imports
+    from megatron_ext.preprocess.tokenize.load import load_tokenizer
+
+    tokenizer = load_tokenizer(TokenizerSpec(name, merge_file))
+    return Vocabulary(tokenizer.vocab_size, tokenizer.eod_token, tokenizer.vocabulary_digest)
