@@ -15,6 +15,7 @@ nav:
       - data.md
   - Train:
       - training.md
+      - flags.md
       - launching.md
       - troubleshooting.md
   - Use your own code:

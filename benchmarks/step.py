@@ -1,26 +1,22 @@
 """The Trainer beside a bare loop, and our attention beside Megatron's local one: python benchmarks/step.py [--cuda]"""
 
-import itertools
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from megatron.core.distributed import finalize_model_grads
-from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 
 import megatron_ext as mx
-from megatron_ext.loading.batches import Batch
 from megatron_ext.mcore.model.layers import Attention
-from megatron_ext.mcore.schedule.loss_result import LossFunction, LossTuple
+from megatron_ext.mcore.stock.bare_loop import BareLoop
 
 LENGTH = 128
 MICRO = 2
@@ -46,16 +42,6 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - started
 
 
-def bare_forward(batches: Iterator[Batch], model: torch.nn.Module) -> tuple[torch.Tensor, LossFunction]:
-    """The least that a forward step in Megatron's contract must do."""
-    batch = next(batches)
-
-    def loss_func(losses: torch.Tensor) -> LossTuple:
-        return (losses.float() * batch["loss_mask"]).sum(), batch["loss_mask"].sum().int(), {}
-
-    return model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"]), loss_func
-
-
 def trainer_overhead(world: mx.World, folder: str) -> None:
     """Both loops drive one model in turns, so that drift in the machine's speed cancels."""
     with mx.CorpusWriter(f"{folder}/c", dtype="uint16") as writer:
@@ -63,28 +49,15 @@ def trainer_overhead(world: mx.World, folder: str) -> None:
             writer.add(document)
     data = mx.GPTDataset(mx.Corpus(f"{folder}/c"), LENGTH)
     plan = mx.Plan(data, mx.BatchSchedule.constant(MICRO * MICROBATCHES), f"{STEPS + 9} steps")
-    loader = torch.utils.data.DataLoader(data, MICRO)
-    ready = [
-        {key: value.to(world.device) for key, value in batch.items()}
-        for batch in itertools.islice(loader, MICROBATCHES)
-    ]
     model = mx.build_gpt(world, **MODEL)
     optimizer = mx.build_optimizer(model, lr=1e-4)
-    model[0].config.finalize_model_grads_func = finalize_model_grads
-
-    def bare() -> None:
-        model[0].zero_grad_buffer()
-        optimizer.zero_grad()
-        sizes = {"num_microbatches": MICROBATCHES, "seq_length": LENGTH, "micro_batch_size": MICRO}
-        get_forward_backward_func()(forward_step_func=bare_forward, data_iterator=iter(ready), model=model, **sizes)
-        optimizer.step()
-
+    bare = BareLoop(model[0], optimizer, torch.randint(512, (MICRO, LENGTH), device=world.device), MICROBATCHES)
     steps = mx.Trainer(world, plan, model, optimizer, directory=f"{folder}/run", log_interval=0).run()
     trainer_times = []
     bare_times = []
     for step in range(WARM_UP_STEPS + STEPS):
         trainer_time = seconds(partial(next, steps), world.device)
-        bare_time = seconds(bare, world.device)
+        bare_time = seconds(bare.step, world.device)
         if step >= WARM_UP_STEPS:
             trainer_times.append(trainer_time)
             bare_times.append(bare_time)

@@ -144,7 +144,8 @@ def test_every_flag_has_help_and_is_in_the_reference(command):
     for option in cli.parser_for(command).options.values():
         assert option.declared.help.strip(), option.flag
         if not option.declared.positional:
-            for flag in (option.flag, *option.declared.aliases, *option.declared.shorthands):
+            declared = option.declared
+            for flag in declared.off or (option.flag, *declared.aliases, *declared.shorthands):
                 assert re.search(f"<code>{flag}[ <]", text), flag
 
 

@@ -1,4 +1,4 @@
-"""A MkDocs hook that writes the reference of every command's flags from the typed options."""
+"""A MkDocs hook that writes the reference of every command's flags, and the list of refused ones, from the code."""
 
 import html
 import re
@@ -7,16 +7,26 @@ from collections.abc import Iterator
 from megatron_ext import cli
 from megatron_ext.options import Options
 from megatron_ext.options.fields import REQUIRED, Option, options_of
+from megatron_ext.recipe import refusals
 
-MARKER = "<!-- commands -->"
+COMMANDS_MARKER = "<!-- commands -->"
+REFUSALS_MARKER = "<!-- refused flags -->"
 RECIPE = "pretrain"
 
 
 def on_page_markdown(markdown: str, **_: object) -> str:
-    """MkDocs calls this for each page. The reference takes the place of the marker."""
-    if MARKER not in markdown:
-        return markdown
-    return markdown.replace(MARKER, "\n".join(line for command in cli.COMMANDS for line in _section(command)))
+    """MkDocs calls this for each page. The text takes the place of its marker."""
+    if COMMANDS_MARKER in markdown:
+        lines = (line for command in cli.COMMANDS for line in _section(command))
+        markdown = markdown.replace(COMMANDS_MARKER, "\n".join(lines))
+    return markdown.replace(REFUSALS_MARKER, "\n".join(_refusals()))
+
+
+def _refusals() -> Iterator[str]:
+    yield "| Flags | Reason |"
+    yield "|---|---|"
+    for reason, patterns in refusals.REASONS.items():
+        yield f"| {', '.join(map(_code, patterns.split()))} | {_text(reason)} |"
 
 
 def _section(command: str) -> Iterator[str]:
@@ -53,7 +63,9 @@ def _spellings(option: Option) -> str:
         first += " " + " ".join(declared.metavar)
     elif declared.metavar and not declared.positional:
         first += " " + declared.metavar
-    return "<br>".join(map(_code, (first, *declared.aliases)))
+    if declared.off and not declared.flag:  # the switch can only be turned off
+        return "<br>".join(map(_code, declared.off))
+    return "<br>".join(map(_code, (first, *declared.aliases, *declared.off)))
 
 
 def _meaning(option: Option, others: dict[str, Option]) -> str:

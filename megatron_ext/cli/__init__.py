@@ -26,7 +26,7 @@ COMMANDS = {
     "launch": "start a script on this node, on several, or through Slurm",
     "pretrain": "the built-in GPT recipe; start it with `launch`",
     "report": "draw a run's metrics",
-    "doctor": "show versions, devices and known problems",
+    "doctor": "show versions, devices and known problems, and try the machine with short runs",
 }
 
 

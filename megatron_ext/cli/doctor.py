@@ -5,7 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from megatron_ext import installs
-from megatron_ext.options import Options
+from megatron_ext.errors import ConfigError
+from megatron_ext.options import Options, RankCount, option
 from megatron_ext.signals import FAILED, FINISHED
 
 _OTHER_PACKAGES = (
@@ -18,12 +19,18 @@ _OTHER_PACKAGES = (
     "lightning",
     "matplotlib",
     "tensorboard",
+    "wandb",
+    "emerging-optimizers",
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class DoctorOptions(Options):
-    """The command has no options."""
+    """What to check besides the install."""
+
+    train: bool = option(False, "also train, save and resume on this machine's devices, and time a step")
+    cpu: bool = option(False, "use CPU ranks although there are GPUs", needs="train")
+    nproc: RankCount | None = option(None, "the ranks (default: one for each GPU, or two CPU ranks)", needs="train")
 
 
 OPTIONS = DoctorOptions
@@ -31,6 +38,7 @@ OPTIONS = DoctorOptions
 
 def run(options: DoctorOptions) -> int:
     """Print what is installed and what is wrong with it. The exit status tells whether anything is."""
+    options.check_combinations()
     _print_versions()
     problems = installs.problems()
     try:
@@ -40,6 +48,8 @@ def run(options: DoctorOptions) -> int:
     except Exception as error:  # a broken install can raise anything as it is imported
         if not problems:  # a known problem explains it better
             problems.append(f"{type(error).__name__}: {error}")
+    if options.train and not problems:
+        problems += _try_training(options)
     print()
     if not problems:
         print("No known problem was found.")
@@ -47,6 +57,25 @@ def run(options: DoctorOptions) -> int:
     for problem in problems:
         print(f"Problem: {problem}")
     return FAILED
+
+
+def _try_training(options: DoctorOptions) -> list[str]:
+    """Print each finding as it comes, and return the failures."""
+    import torch
+
+    from megatron_ext.checkup.checks import Checkup
+
+    gpus = 0 if options.cpu or installs.cpu_requested() else torch.cuda.device_count()
+    ranks = options.nproc or gpus or 2
+    if 0 < gpus < ranks:
+        raise ConfigError(f"--nproc is {ranks}, and this machine has {gpus} GPUs.")
+    print(f"\nTraining on {ranks} {'GPU' if gpus else 'CPU'} ranks:", flush=True)
+    failures = []
+    for check, passed, detail in Checkup(ranks, cpu=not gpus).findings():
+        print(f"- {'ok' if passed else 'FAILED'}, {check}: {detail}", flush=True)
+        if not passed:
+            failures.append(f"the check that {check} has failed.")
+    return failures
 
 
 def _print_row(name: str, value: str | None) -> None:

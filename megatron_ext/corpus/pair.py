@@ -44,6 +44,8 @@ class Pair:
                 os.close(descriptor)
         except OSError as error:
             raise self._missing(error) from None
+        self.identity = tuple((each.st_ino, each.st_size, each.st_ctime_ns) for each in (index_status, data_status))
+        """The same on all nodes that share the files, and different for a copy."""
         self.sidecar = Sidecar.read(prefix)
         if self.sidecar and not self._counts_match(self.sidecar):
             raise self._stale_sidecar()

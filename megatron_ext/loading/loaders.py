@@ -70,6 +70,7 @@ def build_loaders(
     multiprocessing_context: StartMethod | None = None,
     vocab_size: int | None = None,
     every_stage: bool = False,
+    eval_batch_size: int | None = None,
 ) -> Loaders:
     """Make the iterators of a plan's microbatches. All ranks call this together, and an error on one reaches all.
 
@@ -86,6 +87,7 @@ def build_loaders(
         multiprocessing_context: How workers start: "fork", "spawn" or "forkserver". None is Python's default.
         vocab_size: If given, a token of this value or more is refused, and its document is named.
         every_stage: Give the batches to all pipeline stages.
+        eval_batch_size: The size of the evaluation sets' global batches, in place of the final size.
 
     Returns:
         The training iterator, the evaluation sets, and flags that say which of them have data.
@@ -93,10 +95,12 @@ def build_loaders(
     consumed_samples = whole("consumed_samples", consumed_samples, 0)
     eval_iters = whole("eval_iters", eval_iters, 0)
     num_workers = whole("num_workers", num_workers, 0, limits.PROCESSES)
+    if eval_batch_size is not None:
+        whole("eval_batch_size", eval_batch_size)
     if multiprocessing_context is not None:
         one_of("multiprocessing_context", multiprocessing_context, get_args(StartMethod))
     workers = Workers(num_workers, multiprocessing_context, pin_memory=world.device.type == "cuda")
-    builder = _LoaderBuilder(world, plan, eval_iters, full_validation, vocab_size, every_stage)
+    builder = _LoaderBuilder(world, plan, eval_iters, eval_batch_size, full_validation, vocab_size, every_stage)
 
     summary = None
     with world.together():
@@ -118,6 +122,7 @@ class _SetSummary(NamedTuple):
 
     format: SampleFormat
     samples: int
+    batch_size: int
 
 
 @dataclass(frozen=True)
@@ -137,6 +142,7 @@ class _LoaderBuilder:
     world: World
     given_plan: Plan | Callable[[], Plan]
     eval_iters: int
+    eval_batch_size: int | None
     full_validation: bool
     vocab_size: int | None
     every_stage: bool
@@ -167,11 +173,12 @@ class _LoaderBuilder:
 
     def _summarize_sets(self, part: _Part) -> dict[str, _SetSummary]:
         summaries = {}
+        size = self.eval_batch_size or self.plan.batch.final_size
         for name, data in self._sets(part).items():
             if self.full_validation:
-                summaries[name] = _SetSummary(SampleFormat.of(data), len(FullPass(data)))
+                summaries[name] = _SetSummary(SampleFormat.of(data), len(FullPass(data)), size)
             elif self.eval_iters:
-                summaries[name] = _SetSummary(SampleFormat.of(data), self.eval_iters * self.plan.batch.final_size)
+                summaries[name] = _SetSummary(SampleFormat.of(data), self.eval_iters * size, size)
         return summaries
 
     def _sets(self, part: _Part) -> Mapping[str, Source]:
@@ -194,7 +201,7 @@ class _LoaderBuilder:
                 data = self._evaluation_data(part, name)
                 _check_same_format(data, wanted.format)
                 reader = self._reader({data.seq_length: data})
-            batches = self._evaluation_batches(wanted, summary.steps.batch.final_size)
+            batches = self._evaluation_batches(wanted)
             sets[name] = EvaluationSet(self._receiver(wanted.format, reader), list(batches))
         return sets
 
@@ -204,10 +211,10 @@ class _LoaderBuilder:
             return FullPass(data)
         return data
 
-    def _evaluation_batches(self, wanted: _SetSummary, batch_size: int) -> Iterator[GlobalBatch]:
-        """Batches of about `batch_size`, each padded to a size that the layout can run."""
+    def _evaluation_batches(self, wanted: _SetSummary) -> Iterator[GlobalBatch]:
+        """Batches of about the wanted size, each padded to a size that the layout can run."""
         multiple = self.world.layout.batch_multiple(self.world.data_size)
-        full_size = round_up(batch_size, multiple)
+        full_size = round_up(wanted.batch_size, multiple)
         for start in range(0, wanted.samples, full_size):
             samples = min(full_size, wanted.samples - start)
             yield GlobalBatch(start, round_up(samples, multiple), samples, wanted.format.seq_length)

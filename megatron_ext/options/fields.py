@@ -168,7 +168,7 @@ class _Group:
 
 
 @functools.cache
-def _members(kind: type[Options]) -> dict[str, Option | _Group]:
+def _members(kind: type) -> dict[str, Option | _Group]:
     annotations = typing.get_type_hints(kind, include_extras=True)
     members: dict[str, Option | _Group] = {}
     for each in dataclasses.fields(kind):

@@ -40,7 +40,11 @@ def train(options: PretrainOptions) -> None:
 def make_trainer(options: PretrainOptions) -> Trainer:
     """Set this rank up, and build all parts of the job."""
     _set_up_process(options)
-    world = initialize(layout_from(options), timeout_minutes=options.distributed_timeout_minutes)
+    world = initialize(
+        layout_from(options),
+        timeout_minutes=options.distributed_timeout_minutes,
+        gloo_groups=options.process.gloo_groups,
+    )
     earlier = world.from_rank_0(lambda: _numerics_to_keep(options))
     with world.together():  # these read files, which one node may lack
         settings.check_flags(options)

@@ -9,7 +9,7 @@ import dataclasses
 import importlib.util
 import itertools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -73,7 +73,7 @@ class Field(NamedTuple):
     doc: str
 
 
-def fields_of(classes: dict[str, tuple[str, ...]]) -> Iterator[Field]:
+def fields_of(classes: Mapping[str, tuple[str, ...]]) -> Iterator[Field]:
     """Nothing if Megatron is not installed."""
     spec = importlib.util.find_spec("megatron")
     roots = [Path(each, "core") for each in (spec and spec.submodule_search_locations) or ()]
@@ -88,7 +88,7 @@ def fields_of(classes: dict[str, tuple[str, ...]]) -> Iterator[Field]:
                         yield Field(node.name, line.target.id, line.annotation, _text_of(following))
 
 
-def options_class(name: str, classes: dict[str, tuple[str, ...]], declared: Collection[str]) -> type[Options]:
+def options_class(name: str, classes: Mapping[str, tuple[str, ...]], declared: Collection[str]) -> type[Options]:
     """An option for each field but those that are `declared`. None, the default of all, leaves the field alone."""
     members: dict[str, tuple[str, Any, Any]] = {}
     for field in fields_of(classes):
@@ -123,7 +123,7 @@ def _type_of(annotation: ast.expr) -> object:
     """None for a type that no flag can give."""
     text = re.sub(r"^Optional\[(.*)\]$|^(.*) \| None$", lambda match: match[1] or match[2], ast.unparse(annotation))
     if match := re.fullmatch(r"(?:[Ll]ist|[Tt]uple)\[(int|str)(, \.\.\.)?\]", text):
-        return tuple[_PLAIN_TYPES[match[1]], ...]  # type: ignore[valid-type,misc]
+        return tuple[_PLAIN_TYPES[match[1]], ...]  # type: ignore[valid-type]
     if match := re.fullmatch(r"Literal\[([^][]*)\]", text):
         choices = tuple(each for each in ast.literal_eval(f"[{match[1]}]") if each is not None)
         return Literal[choices] if all(isinstance(each, str) for each in choices) else NonNegativeInt

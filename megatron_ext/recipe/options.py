@@ -50,7 +50,7 @@ class AlwaysTrueOptions(Options):
 
     ckpt_format: Literal["torch_dist"] | None = option(None, "checkpoints always have this format")
     auto_detect_ckpt_format: bool = option(False, "there is one format to detect")
-    ckpt_fully_parallel_save: bool = option(False, "all ranks share the writing")
+    ckpt_fully_parallel_save: bool = option(False, "all ranks share the writing by default")
     ckpt_fully_parallel_load: bool = option(False, "each rank reads only what it needs")
     ckpt_assume_constant_structure: bool = option(False, "who writes what is settled once")
     dist_ckpt_optim_fully_reshardable: bool = option(False, "the optimizer's state loads on any layout")
@@ -59,6 +59,7 @@ class AlwaysTrueOptions(Options):
     ) = option(None, "a tensor that the checkpoint lacks is always named, and refused")
     verify_integrity: bool = option(False, "every file has a checksum, which a resume checks")
     use_persistent_ckpt_worker: bool = option(False, "no save starts a process")
+    async_strategy: Literal["mcore"] | None = option(None, "no further package writes the checkpoints")
     no_load_rng: bool = option(False, "each step seeds itself, so there is no random state to load")
     no_save_rng: bool = option(False, "nor any to save")
 

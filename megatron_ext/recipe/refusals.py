@@ -48,7 +48,7 @@ REASONS = {
     "Megatron's machinery for faults and reruns is not used": (
         "error-injection-.* rerun-mode fault-injector-.* inprocess-.* .*ft-package check-for-.* .*straggler.*"
     ),
-    "our datasets have no such samples": "fim-.* sft.* .*varlen.* dataloader-type eval-(global|micro)-batch-size",
+    "our datasets have no such samples": "fim-.* sft.* .*varlen.* dataloader-type eval-micro-batch-size",
     "it is for inference or reinforcement learning": (
         ".*inference.* .*rl-.* grpo-.* flash-decode cache-mla-latents .*-for-prefill symmetric-ar-type "
         "batch-invariant-.* moe-ep-invariant-combine moe-enable-routing-replay"

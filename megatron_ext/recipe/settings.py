@@ -121,7 +121,7 @@ def model_keywords(options: PretrainOptions, plan: Plan, earlier: Numerics | Non
 
 
 def _further_model_keywords(options: PretrainOptions) -> dict[str, Any]:
-    model = {
+    model: dict[str, Any] = {
         name: list(value) if isinstance(value, tuple) else value
         for name, value in options.further_model.values().items()
     }

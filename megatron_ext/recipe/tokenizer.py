@@ -1,4 +1,4 @@
-"""Megatron's tokenizer flags. The corpora are tokenized already, so these give only the vocabulary and the end token."""
+"""Megatron's tokenizer flags. Corpora are tokenized already, so these give only the vocabulary and the end token."""
 
 import functools
 from dataclasses import dataclass

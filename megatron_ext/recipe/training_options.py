@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from megatron_ext import limits
 from megatron_ext.options import (
+    BatchSize,
     Limit,
     NonNegativeFloat,
     NonNegativeInt,
@@ -111,6 +112,9 @@ class TrainerOptions(Options):
     async_save: bool = option(
         False, "write checkpoints while training goes on, from a copy in host memory", needs="directory"
     )
+    parallel_save: bool = option(
+        True, "have the first replica write all that the replicas share", flag="--no-ckpt-fully-parallel-save"
+    )
     keep_checkpoints: PositiveInt | None = option(
         None, "ours: delete all but the newest N checkpoints", needs="directory", metavar="N"
     )
@@ -131,6 +135,9 @@ class TrainerOptions(Options):
     exit_duration_in_mins: Limit | None = option(None, "save and stop, with status 75, after this many minutes")
     eval_interval: PositiveInt | None = option(None, "the steps between validations; there is one at the end too")
     eval_iters: NonNegativeInt = option(10, "the global batches in an evaluation; 0 turns evaluation off")
+    eval_batch_size: BatchSize | None = option(
+        None, "the size of those batches (default: the final batch size)", flag="--eval-global-batch-size"
+    )
     full_validation: bool = option(False, "evaluate on every token of each set, in place of --eval-iters")
     log_interval: NonNegativeInt = option(10, "the steps between progress lines; 0 prints nothing")
     tensorboard_dir: str | None = option(None, "also write the metrics for TensorBoard, here", metavar="DIR")
@@ -168,6 +175,7 @@ class ProcessOptions(Options):
         None, "the steps between checks that all replicas have the same weights"
     )
     logging_level: NonNegativeInt | None = option(None, "the level of Megatron's own messages, such as 20 for INFO")
+    gloo_groups: bool = option(True, "start without Megatron's gloo groups", flag="--disable-gloo-process-groups")
     enable_experimental: bool = option(False, "allow the features that Megatron marks as experimental")
     profile: bool = option(False, "mark some steps for Nsight Systems; on a CPU, write torch's trace of them")
     profile_step_start: NonNegativeInt = option(10, "the step after which that begins", needs="profile")

@@ -2,13 +2,14 @@
 
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from megatron_ext import installs
+from megatron_ext.corpus.reader import Corpus
 from megatron_ext.data.description import BlendDescription, DataDescription, PlanDescription
 from megatron_ext.errors import ResumeError
 from megatron_ext.files import digest_of
@@ -18,6 +19,17 @@ from megatron_ext.runfolder.differences import SourceDescription, corpora_of, se
 from megatron_ext.runfolder.folder import RunFolder
 
 _LAG_SECONDS = 15  # for a network file system to show a new file
+
+
+def share_fingerprints(world: World, corpora: Sequence[Corpus]) -> None:
+    """Have each corpus read by one rank only. A node that has a copy of its own will still read that."""
+    pairs = {corpus.pair.identity: corpus.pair for corpus in corpora}
+    with world.together():
+        found = {pair.identity: pair.fingerprint for pair in list(pairs.values())[world.rank :: world.size]}
+    known = {identity: value for part in world.gather_objects(found) for identity, value in part.items()}
+    for corpus in corpora:
+        if corpus.pair.identity in known:
+            corpus.pair.fingerprint = known[corpus.pair.identity]
 
 
 def check_same_job(world: World, plan: PlanDescription, model: Architecture, settings: Mapping[str, object]) -> None:

@@ -64,6 +64,7 @@ class Checkpointer:
         console: For messages.
         keep: How many checkpoints pruning leaves. None keeps all.
         retain_interval: It also leaves those whose step is a multiple of this.
+        parallel_save: Whether replicas share out the writing of what they all hold.
         saved_step: The step of the folder's newest checkpoint.
         attempted_step: The step of the latest save, which may have failed.
         has_spare: Pruning has left one more than it was told to, as no newer one is known to be healthy.
@@ -78,12 +79,13 @@ class Checkpointer:
     console: Console
     keep: int | None
     retain_interval: int | None
+    parallel_save: bool
     saved_step: int | None = None
     attempted_step: int | None = None
     has_spare: bool = False
 
     def __post_init__(self) -> None:
-        self._writer = TensorWriter(self.world)
+        self._writer = TensorWriter(self.world, self.parallel_save)
         self._saving: _Saving | None = None
         self._pruning: Task[bool] | None = None
 

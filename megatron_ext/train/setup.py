@@ -81,6 +81,7 @@ class Setup:
                 self._console,
                 options.keep_checkpoints,
                 options.save_retain_interval,
+                options.parallel_save,
             )
             self._cleanup.callback(checkpointer.close)
             checkpointer.take_over(start.checkpoint if isinstance(start, Resume) else None)
@@ -102,6 +103,7 @@ class Setup:
 
     def _check_agreement(self, folder: RunFolder | None) -> None:
         options = self._options
+        agreement.share_fingerprints(self._world, options.plan.corpora())
         with self._world.together():
             description = options.plan.description
         settings = {
@@ -111,12 +113,14 @@ class Setup:
             "seed": options.seed,
             "eval_interval": options.eval_interval,
             "eval_iters": options.eval_iters,
+            "eval_batch_size": options.eval_batch_size,
             "full_validation": options.full_validation,
             "save_interval": options.save_interval,
             "keep_checkpoints": options.keep_checkpoints,
             "load_optimizer": options.load_optimizer,
             "log_params_norm": options.log_params_norm and max(1, options.log_interval),
             "async_save": options.async_save,
+            "parallel_save": options.parallel_save,
             "exit_interval": options.exit_interval,
         }
         agreement.check_same_job(self._world, description, architecture_of(self._state.chunks[0]), settings)
@@ -213,6 +217,7 @@ class Setup:
             plan,
             consumed_samples=self._state.consumed_samples,
             eval_iters=options.eval_iters,
+            eval_batch_size=options.eval_batch_size,
             full_validation=options.full_validation,
             num_workers=options.num_workers,
             vocab_size=chunks.vocab_size(self._state.chunks[0]),

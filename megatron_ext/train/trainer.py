@@ -69,6 +69,8 @@ class Trainer:
         use_checkpoint_schedule: Resume with the checkpoint's learning rates and weight decay, and not with this job's.
         log_params_norm: Add the weights' norm to the metrics, as `params_norm`, at each `log_interval`.
         tensorboard_log_interval: The steps between those that TensorBoard gets.
+        parallel_save: False has the first replica write all that the replicas share.
+        eval_batch_size: The size of an evaluation's global batches, in place of the final batch size.
     """
 
     world: World
@@ -102,6 +104,8 @@ class Trainer:
     use_checkpoint_schedule: bool = False
     log_params_norm: bool = False
     tensorboard_log_interval: int = 1
+    parallel_save: bool = True
+    eval_batch_size: int | None = None
 
     def __post_init__(self) -> None:
         self._check_options()

@@ -8,10 +8,11 @@ from megatron_ext.errors import ConfigError
 from megatron_ext.mcore.checkpoint.pieces import Box
 
 
-def share_out(held: Sequence[Sequence[Box]]) -> list[list[int]]:
+def share_out(held: Sequence[Sequence[Box]], evenly: bool = True) -> list[list[int]]:
     """From the boxes that each rank holds, the numbers of those that it writes.
 
     A box that several ranks hold goes to the one with the fewest bytes so far. The largest are given out first.
+    Without `evenly`, it goes to the first of them.
     """
     holders: dict[Box, dict[int, int]] = defaultdict(dict)  # by rank, the box's number there
     for rank, boxes in enumerate(held):
@@ -21,7 +22,7 @@ def share_out(held: Sequence[Sequence[Box]]) -> list[list[int]]:
     shares: list[list[int]] = [[] for _ in held]
     loads = [0] * len(held)
     for box in sorted(holders, key=lambda box: (len(holders[box]), -box.size)):
-        rank = min(holders[box], key=loads.__getitem__)
+        rank = min(holders[box], key=loads.__getitem__ if evenly else int)
         shares[rank].append(holders[box][rank])
         loads[rank] += box.size
     return [sorted(share) for share in shares]

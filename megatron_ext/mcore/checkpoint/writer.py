@@ -41,8 +41,9 @@ class TensorWriter:
     `snapshot` is a collective. The other methods use none, and may run on another thread until the next snapshot.
     """
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, evenly: bool = True) -> None:
         self._world = world
+        self._evenly = evenly
         self._held: tuple[list[Box], list[str]] | None = None
         self._share: list[int] = []
         self._host_copies: list[torch.Tensor] = []
@@ -95,7 +96,7 @@ class TensorWriter:
         if not world.any_rank((boxes, objects) != self._held):
             return
         held = world.gather_on_rank_0((boxes, objects))
-        shares = world.from_rank_0(lambda: share_out([their_boxes for their_boxes, _ in held]))
+        shares = world.from_rank_0(lambda: share_out([their_boxes for their_boxes, _ in held], self._evenly))
         self._held = boxes, objects
         self._share = shares[world.rank]
         self._host_copies = []

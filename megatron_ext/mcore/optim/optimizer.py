@@ -13,7 +13,7 @@ from megatron.core.transformer.module import MegatronModule
 from megatron_ext.errors import ConfigError
 from megatron_ext.mcore.model.chunks import as_list, check_wrapped, named_parameters, unwrap
 from megatron_ext.mcore.optim import main_weights, settings
-from megatron_ext.mcore.runtime import backend
+from megatron_ext.mcore.runtime import backend, groups
 from megatron_ext.parallel import World
 from megatron_ext.step.policy import DEFAULT_NAME, StepPolicy, Update
 
@@ -50,7 +50,7 @@ def build_optimizer(
     with _hiding(_left_out(chunks, parameters)):
         _check_something_trains(chunks)
         try:
-            optimizer = get_megatron_optimizer(config, chunks)
+            optimizer = get_megatron_optimizer(config, chunks, use_gloo_process_groups=groups.has_gloo_groups())
         except (AssertionError, ValueError, TypeError) as error:
             raise ConfigError(f"Megatron refuses the optimizer's settings: {error}") from None
     connect(chunks, {DEFAULT_NAME: optimizer})

@@ -37,7 +37,9 @@ _NOISY_LOGGERS = (
 )
 
 
-def initialize(layout: Layout, *, cpu: bool | None = None, timeout_minutes: float = 10, seed: int = 1234) -> World:
+def initialize(
+    layout: Layout, *, cpu: bool | None = None, timeout_minutes: float = 10, seed: int = 1234, gloo_groups: bool = True
+) -> World:
     """Set up this rank: its device, torch.distributed, Megatron's process groups and the work-arounds.
 
     Call it on every rank. A script that no launcher started is a job of one rank. If torch.distributed is initialised
@@ -49,6 +51,8 @@ def initialize(layout: Layout, *, cpu: bool | None = None, timeout_minutes: floa
             `launch --cpu` or has `MEGATRON_EXT_CPU=1`.
         timeout_minutes: How long a collective may wait. The Trainer also ends a step that takes longer.
         seed: Seeds torch and Megatron alike on all replicas, for a model that the script builds itself.
+        gloo_groups: False leaves out Megatron's gloo groups, which are slow to make in a large job. Only its own older
+            checkpoint formats use them.
 
     Returns:
         This rank's place in the job.
@@ -72,7 +76,7 @@ def initialize(layout: Layout, *, cpu: bool | None = None, timeout_minutes: floa
         _join_process_group(device, timedelta(minutes=timeout_minutes))
     if backend.lacks_optimizer_kernels():
         arguments.warn(installs.APEX_WITHOUT_EXTENSIONS)  # a loop with torch's optimizers can still run
-    _make_megatrons_groups(layout, timeout_minutes)
+    _make_megatrons_groups(layout, timeout_minutes, gloo_groups)
     world = World(
         layout=layout,
         device=device,
@@ -158,7 +162,7 @@ def _leave_process_group() -> None:
         dist.destroy_process_group()
 
 
-def _make_megatrons_groups(layout: Layout, timeout_minutes: float) -> None:
+def _make_megatrons_groups(layout: Layout, timeout_minutes: float, gloo_groups: bool) -> None:
     if parallel_state.is_initialized():
         parallel_state.destroy_model_parallel()
         num_microbatches_calculator.destroy_num_microbatches_calculator()
@@ -172,4 +176,10 @@ def _make_megatrons_groups(layout: Layout, timeout_minutes: float) -> None:
         num_distributed_optimizer_instances=layout.optimizer_instances,
         order="tp-cp-ep-pp-dp" if layout.pipeline_before_data else "tp-cp-ep-dp-pp",
         distributed_timeout_minutes=timeout_minutes,
+        create_gloo_process_groups=gloo_groups,
     )
+
+
+def has_gloo_groups() -> bool:
+    """Whether Megatron has made them."""
+    return parallel_state._DATA_PARALLEL_GROUP_GLOO is not None
