@@ -73,6 +73,8 @@ def surface():
     }
     for command in cli.COMMANDS:
         recipe = {option for action in cli.parser_for("pretrain")._actions for option in action.option_strings}
+        if command == "trace":
+            recipe.remove("--merge-file")  # it has a meaning of its own there
         for action in cli.parser_for(command)._actions:
             for option in action.option_strings or [action.dest]:
                 if action.dest in generated:

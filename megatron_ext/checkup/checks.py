@@ -99,7 +99,7 @@ class Checkup:
             return _agreement(self._losses(saving) + self._losses(saving), reference, allowed)
 
     def _time(self) -> tuple[bool, str]:
-        job = self._job({"train_iters": 2 * _STEPS} | ({} if self.cpu else _FOR_A_GPU))
+        job = self._job({"train_iters": 2 * _STEPS, **({} if self.cpu else _FOR_A_GPU)})
         ours, theirs = run_on_ranks(jobs.step_times, self.ranks, job, timeout=_SECONDS, cpu=self.cpu)[0]
         model = f"{job['num_layers']} layers of {job['hidden_size']}"
         return True, f"{ours * 1e3:.1f} ms, and {theirs * 1e3:.1f} ms in a bare Megatron loop ({model})"

@@ -17,12 +17,18 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecodingOptions(Options):
-    """How a command shows documents."""
+class OutputOptions(Options):
+    """How a command shows documents, but for --merge-file, which `trace` has among the flags of `pretrain`."""
 
     tokenizer: str | None = option(None, "decode with this tokenizer, not the one that the corpus's sidecar names")
-    merge_file: str | None = option(None, "GPT-2's merges; --tokenizer is then its vocabulary file", metavar="PATH")
     json: bool = option(False, "print one JSON object")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodingOptions(OutputOptions):
+    """How a command shows documents."""
+
+    merge_file: str | None = option(None, "GPT-2's merges; --tokenizer is then its vocabulary file", metavar="PATH")
 
 
 def can_decode(corpus: Corpus, options: DecodingOptions) -> bool:

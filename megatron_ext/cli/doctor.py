@@ -1,5 +1,6 @@
 """megatron-ext doctor"""
 
+import os
 import shutil
 from collections import Counter
 from dataclasses import dataclass
@@ -69,6 +70,7 @@ def _try_training(options: DoctorOptions) -> list[str]:
     ranks = options.nproc or gpus or 2
     if 0 < gpus < ranks:
         raise ConfigError(f"--nproc is {ranks}, and this machine has {gpus} GPUs.")
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # as `launch` does
     print(f"\nTraining on {ranks} {'GPU' if gpus else 'CPU'} ranks:", flush=True)
     failures = []
     for check, passed, detail in Checkup(ranks, cpu=not gpus).findings():

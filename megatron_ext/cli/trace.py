@@ -1,10 +1,10 @@
 """megatron-ext trace"""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 
-from megatron_ext.cli.decoding import DecodingOptions, decode, printable
+from megatron_ext.cli.decoding import DecodingOptions, OutputOptions, decode, printable
 from megatron_ext.corpus.reader import Corpus
 from megatron_ext.data.source import Span
 from megatron_ext.dryrun.job import PlannedJob
@@ -20,7 +20,7 @@ class TraceOptions(Options):
     document: NonNegativeInt | None = option(None, "show the steps that hold this document, by its number in the files")
     source: str | None = option(None, "with --document: its source, if there are several")
     decode: bool = option(False, "with --step: show the text")
-    output: DecodingOptions = group(DecodingOptions, "output")
+    output: OutputOptions = group(OutputOptions, "output")
     job: TargetOptions = group(TargetOptions, "which job")
 
 
@@ -32,11 +32,26 @@ def run(options: TraceOptions) -> None:
         raise ConfigError("give one of --step and --document.")
     if (options.decode and options.step is None) or (options.source and options.document is None):
         raise ConfigError("--decode goes with --step, and --source with --document.")
-    job = find_job(options.job)
+    job = find_job(_without_lone_merges(options.job))
     if options.step is not None:
         _print_step(job, options.step, options)
     elif options.document is not None:
         _print_document(job, options.document, options)
+
+
+def _without_lone_merges(target: TargetOptions) -> TargetOptions:
+    """Without --vocab-file, --merge-file is for decoding, and says nothing of the job."""
+    flags = target.recipe.tokenizer
+    if flags.vocab_file:
+        return target
+    return replace(target, recipe=replace(target.recipe, tokenizer=replace(flags, merge_file=None)))
+
+
+def _decoding(options: TraceOptions) -> DecodingOptions:
+    flags = options.job.recipe.tokenizer
+    if options.output.tokenizer and flags.vocab_file:  # the merges belong to that
+        return DecodingOptions(tokenizer=options.output.tokenizer)
+    return DecodingOptions(tokenizer=options.output.tokenizer or flags.vocab_file, merge_file=flags.merge_file)
 
 
 def _print_step(job: PlannedJob, step: int, options: TraceOptions) -> None:
@@ -50,7 +65,7 @@ def _print_step(job: PlannedJob, step: int, options: TraceOptions) -> None:
 
     def text_of(span: Span) -> str:
         corpus = whole_corpus(span.source)
-        return decode(corpus, corpus[span.document][span.start : span.stop], options.output)
+        return decode(corpus, corpus[span.document][span.start : span.stop], _decoding(options))
 
     def as_json(span: Span) -> dict[str, object]:
         if options.decode:

@@ -167,8 +167,12 @@ class _Group:
     title: str
 
 
-@functools.cache
 def _members(kind: type) -> dict[str, Option | _Group]:
+    return _cached_members(kind)  # to mypy, a dataclass's class is not hashable
+
+
+@functools.cache
+def _cached_members(kind: type) -> dict[str, Option | _Group]:
     annotations = typing.get_type_hints(kind, include_extras=True)
     members: dict[str, Option | _Group] = {}
     for each in dataclasses.fields(kind):

@@ -14,7 +14,6 @@ from megatron_ext.plan import Plan
 from megatron_ext.recipe import between_steps, settings, stored_config
 from megatron_ext.recipe.options import PretrainOptions
 from megatron_ext.recipe.plan import layout_from, plan_from
-from megatron_ext.recipe.training_options import LearningRateOptions
 from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.runfolder.manifest import Manifest, Numerics
 from megatron_ext.train.loggers import Logger, WeightsAndBiases
@@ -55,7 +54,7 @@ def make_trainer(options: PretrainOptions) -> Trainer:
         loggers = _loggers(options, plan) if world.rank == 0 else []
         for doubt in settings.doubts(options, plan):
             arguments.warn(doubt)
-    schedule = _schedule(options.learning_rate, plan)
+    schedule = LRSchedule(**settings.schedule_keywords(options.learning_rate, plan))
     model = build_gpt(world, **model_keywords)
     return Trainer(
         world,
@@ -96,30 +95,6 @@ def _loggers(options: PretrainOptions, plan: Plan) -> list[Logger]:
     loggers: list[Logger] = []
     if folder is not None:
         loggers.append(_ConfigLogger(resolved, RunFolder(folder)))
-    wandb = options.wandb
-    if wandb.wandb_project:
-        loggers.append(
-            WeightsAndBiases(
-                wandb.wandb_project,
-                name=wandb.wandb_exp_name,
-                entity=wandb.wandb_entity,
-                directory=wandb.wandb_save_dir or folder or ".",
-                run_id=wandb.wandb_run_id,
-                config=resolved.values(),
-            )
-        )
+    if options.wandb.wandb_project:
+        loggers.append(WeightsAndBiases(**settings.wandb_keywords(options), config=resolved.values()))
     return loggers
-
-
-def _schedule(options: LearningRateOptions, plan: Plan) -> LRSchedule:
-    horizons = settings.horizons(options, plan)
-    return LRSchedule(
-        style=options.lr_decay_style,
-        warmup=horizons.warmup,
-        decay=horizons.decay,
-        wsd_decay=horizons.wsd_decay,
-        wsd_style=options.lr_wsd_decay_style,
-        initial_lr=options.lr_warmup_init,
-        weight_decay=settings.weight_decay_range(options),
-        weight_decay_style="cosine" if options.weight_decay_incr_style == "cosine" else "linear",
-    )

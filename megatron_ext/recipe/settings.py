@@ -182,6 +182,30 @@ def trainer_keywords(options: PretrainOptions) -> dict[str, Any]:
     return trainer
 
 
+def wandb_keywords(options: PretrainOptions) -> dict[str, Any]:
+    """For `WeightsAndBiases`."""
+    flags = options.wandb
+    return {
+        "project": flags.wandb_project,
+        "name": flags.wandb_exp_name,
+        "entity": flags.wandb_entity,
+        "directory": flags.wandb_save_dir or options.trainer.directory or ".",
+        "run_id": flags.wandb_run_id,
+    }
+
+
+def schedule_keywords(options: LearningRateOptions, plan: Plan) -> dict[str, Any]:
+    """For `LRSchedule`."""
+    return {
+        **horizons(options, plan)._asdict(),
+        "style": options.lr_decay_style,
+        "wsd_style": options.lr_wsd_decay_style,
+        "initial_lr": options.lr_warmup_init,
+        "weight_decay": weight_decay_range(options),
+        "weight_decay_style": "cosine" if options.weight_decay_incr_style == "cosine" else "linear",
+    }
+
+
 def weight_decay_range(options: LearningRateOptions) -> tuple[float, float] | None:
     """For `LRSchedule`."""
     if options.weight_decay_incr_style == "constant":

@@ -206,3 +206,12 @@ def test_the_own_loop_example(corpus):
     assert [line.partition(":")[0] for line in output.splitlines()] == [f"{n} samples" for n in (22, 28, 36, 44)] + [
         "valid"
     ]
+
+
+@needs_0_21
+def test_latent_attention_under_launch_stock(corpus):
+    Path("plain.py").write_text(EXAMPLE.read_text().replace("pretrain = mx.adapt(pretrain)", ""))
+    latent = """--multi-latent-attention --position-embedding-type rope --kv-lora-rank 8 --qk-head-dim 8
+        --qk-pos-emb-head-dim 4 --v-head-dim 6 --global-batch-size 2 --train-iters 2"""
+    result = process("launch --cpu --stock plain.py", MODEL, latent, data(corpus))
+    assert result.returncode == 0 and len(parse(result.stdout)["grad_norm"]) == 2, result.stderr

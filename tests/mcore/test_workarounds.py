@@ -68,6 +68,33 @@ def moe(without):
     expect(loss > 0, f"the loss is {loss}")
 
 
+def predicts(without):
+    ((loss, _, _),) = run_on_ranks(on_layout, 1, mx.Layout(), rows(), {"mtp_num_layers": 1}, 16, without)
+    expect(loss > 0, f"the loss is {loss}")
+
+
+def attends_through_latents(without):
+    sizes = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_head_dim": 8, "qk_pos_emb_head_dim": 4, "v_head_dim": 6}
+    options = sizes | {"multi_latent_attention": True, "position_embedding_type": "rope"}
+    ((loss, _, _),) = run_on_ranks(on_layout, 1, mx.Layout(), rows(), options, 16, without)
+    expect(loss > 0, f"the loss is {loss}")
+
+
+def turns_packed_rows(without):
+    from megatron.core import parallel_state
+    from megatron.core.models.common.embeddings import rope_utils
+
+    workarounds.applied.add(without)
+    mx.initialize(mx.Layout())
+    turn = partial(rope_utils._apply_rotary_pos_emb_thd, cp_group=parallel_state.get_context_parallel_group())
+    tokens, ends, angles = torch.randn(9, 2, 4), torch.tensor([0, 2, 7, 9]).int(), torch.randn(5, 1, 1, 4)
+    apart = [
+        rope_utils._apply_rotary_pos_emb_bshd(part[:, None], angles[: len(part)]) for part in tokens.split([2, 5, 2])
+    ]
+    expect(torch.equal(turn(tokens, ends, angles), torch.cat(apart)[:, 0]), "a document is turned otherwise")
+    turn(tokens.to("meta"), ends.to("meta"), angles.to("meta"))  # these have no values for the host to read
+
+
 def reloads(without):
     run_on_ranks(reload_optimizer, 1, without, timeout=90)
 
@@ -234,6 +261,11 @@ CASES = {
     ),
     "sequence_loss_of_packed_rows": Case(
         partial(balances_alike, 1, mx.Layout(), in_batches(PACKED, 2), BY_SEQUENCE), WrongResult, "gradients"
+    ),
+    "prediction_without_te": Case(predicts, TypeError, "is_inference_column_parallel_linear"),
+    "latent_attention_without_te": Case(attends_through_latents, TypeError, "QuantizedTensor"),
+    "packed_rope_waits_for_the_device": Case(
+        partial(run_on_ranks, turns_packed_rows, 1), NotImplementedError, "tolist"
     ),
     "router_without_te": Case(moe, NameError, "te_general_gemm"),
     "sequence_parallel_torch_norm": Case(

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import enum
 import functools
 import io
 import re
@@ -46,7 +47,11 @@ def plain(value):
     """A function counts by its name and arguments, as each process has its own."""
     if isinstance(value, functools.partial):
         return plain(value.func), {name: plain(each) for name, each in value.keywords.items()}
-    return getattr(value, "__name__", type(value).__name__) if callable(value) else value
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    if isinstance(value, str | int | float | enum.Enum | torch.dtype | None):
+        return value
+    return getattr(value, "__name__", type(value).__name__)
 
 
 def settings(model, optimizer):
@@ -100,7 +105,8 @@ def documented_differences():
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_settings_and_losses_are_those_of_a_stock_script(corpus, name):
+def test_settings_and_losses_are_those_of_a_stock_script(corpus, name, monkeypatch):
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # as `launch` does
     flags = words(COMMON, JOBS[name], "--data-path", corpus)
     stock = run_on_ranks(stock_job, 2, flags)
     _, their_settings, their_losses = stock[-1]
@@ -114,4 +120,5 @@ def test_settings_and_losses_are_those_of_a_stock_script(corpus, name):
         for field in ours.keys() | theirs.keys()
         if ours.get(field) != theirs.get(field)
     }
-    assert {field: values for field, values in differences.items() if field not in documented_differences()} == {}
+    undocumented = {field: differences[field] for field in sorted(differences.keys() - documented_differences())}
+    assert not undocumented, str(undocumented)

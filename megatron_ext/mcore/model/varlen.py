@@ -56,7 +56,7 @@ def attend(
     outputs = torch.ops.aten._efficient_attention_forward(
         query[None], key[None], value[None], None, *sizes, dropout, _CAUSAL_FROM_THE_END, True, scale=scale
     )
-    return outputs[0].squeeze(0)
+    return torch.squeeze(outputs[0], 0)
 
 
 def _flash_can_take(query: torch.Tensor, value: torch.Tensor) -> bool:

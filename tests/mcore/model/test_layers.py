@@ -64,7 +64,7 @@ def test_settings_that_would_be_ignored_or_fail_later_are_refused():
         world = mx.initialize(mx.Layout())
         for options, cause in (
             ({"fp4": "e2m1"}, "fp4"),
-            ({"mtp_num_layers": 1}, "mtp_num_layers"),
+            ({"qk_clip": True}, "qk_clip"),
             ({"hidden_dropout": 1.5}, "hidden_dropout"),
             ({"num_moe_experts": 1}, "moe_router_topk"),
             ({"kv_channels": 7, "position_embedding_type": "rope"}, "must be even"),
@@ -110,3 +110,20 @@ def test_dropout_on_the_cpu_draws_for_128_queries_at_a_time():
         return output.view(200, 8), (weights * kept) @ value.view(200, 8)
 
     assert torch.allclose(*run_on_ranks(run, 1)[0], atol=1e-5)
+
+
+@pytest.mark.gpu(1)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 5e-2)])
+def test_one_variable_length_call_equals_a_call_for_each_document(dtype, tolerance):
+    def run(device):
+        from megatron_ext.mcore.model import varlen
+
+        torch.manual_seed(0)
+        shapes = ((30, 4, 16), (37, 2, 16), (37, 2, 16))
+        inputs = [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
+        sides = [varlen.Side.of(lengths, torch.device(device)) for lengths in ([5, 1, 24], [12, 1, 24])]
+        output = varlen.attend(*inputs, *sides, 0.0, None)
+        return [each.detach().float().cpu() for each in (output, *torch.autograd.grad(output.square().sum(), inputs))]
+
+    ((on_gpu, on_cpu),) = run_on_ranks(lambda: (run("cuda"), run("cpu")), 1, cpu=False)
+    torch.testing.assert_close(on_gpu, on_cpu, atol=tolerance, rtol=tolerance)

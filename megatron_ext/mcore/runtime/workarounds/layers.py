@@ -1,13 +1,15 @@
 """Faults in dense layers."""
 
 import copy
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.tensor_parallel import mappings
-from megatron.core.transformer import TransformerConfig, torch_norm
+from megatron.core.transformer import TransformerConfig, multi_latent_attention, multi_token_prediction, torch_norm
 
 from megatron_ext.mcore.runtime.workarounds.registry import T, up_to, wrap
 
@@ -26,6 +28,42 @@ def sequence_parallel_torch_norm() -> None:
         for parameter in norm.parameters():
             vars(parameter)["sequence_parallel"] = config.sequence_parallel
         return norm
+
+
+@up_to(0, 21, since=(0, 20))
+def prediction_without_te() -> None:
+    """Multi-token prediction looks for layers whose classes exist only with Transformer Engine."""
+    if sys.modules.get("transformer_engine.pytorch") is None:
+        vars(multi_token_prediction)["is_inference_column_parallel_linear"] = lambda module: False
+
+
+@up_to(0, 21, since=(0, 21))
+def latent_attention_without_te() -> None:
+    """Multi-latent attention asks whether a tensor is of a class that exists only with Transformer Engine."""
+    if multi_latent_attention.QuantizedTensor is None:
+        multi_latent_attention.QuantizedTensor = type("QuantizedTensor", (), {})
+
+
+@up_to(0, 19)
+def packed_rope_waits_for_the_device() -> None:
+    """Without its fused kernel, rope on packed rows copies the documents' lengths to the host in every layer."""
+
+    @wrap(rope_utils, "_apply_rotary_pos_emb_thd")
+    def find_positions_on_the_device(
+        original: Callable[..., torch.Tensor],
+        tokens: torch.Tensor,
+        ends: torch.Tensor,
+        angles: torch.Tensor,
+        *,
+        cp_group: dist.ProcessGroup,
+        **settings: Any,
+    ) -> torch.Tensor:
+        if cp_group.size() > 1:
+            return original(tokens, ends, angles, cp_group=cp_group, **settings)
+        if len(angles) != len(tokens):  # they are those of the longest document, not of the whole row
+            places = torch.arange(len(tokens), dtype=ends.dtype, device=ends.device)
+            angles = angles[places - ends[torch.searchsorted(ends, places, right=True) - 1]]
+        return torch.squeeze(rope_utils._apply_rotary_pos_emb_bshd(tokens[:, None], angles, **settings), 1)
 
 
 @up_to(0, 18)

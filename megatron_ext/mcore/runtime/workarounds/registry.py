@@ -19,10 +19,12 @@ class Workaround:
     Attributes:
         patch: Changes Megatron for the rest of the process.
         newest: The last version that has the fault. (0, 20) covers every 0.20.x, and (0, 20, 0) only the first.
+        oldest: The first version that may have it.
     """
 
     patch: Patch
     newest: tuple[int, ...]
+    oldest: tuple[int, int]
 
     @property
     def name(self) -> str:
@@ -40,11 +42,11 @@ applied: set[str] = set()
 """The names of those that `apply` passes over. A test adds a name beforehand to go without that one."""
 
 
-def up_to(*newest: int) -> Callable[[Patch], Patch]:
+def up_to(*newest: int, since: tuple[int, int] = OLDEST) -> Callable[[Patch], Patch]:
     """A decorator that lists a patch for the versions up to `newest`. Patches are applied in the order listed."""
 
     def register(patch: Patch) -> Patch:
-        WORKAROUNDS.append(Workaround(patch, newest))
+        WORKAROUNDS.append(Workaround(patch, newest, since))
         return patch
 
     return register
@@ -52,7 +54,7 @@ def up_to(*newest: int) -> Callable[[Patch], Patch]:
 
 def in_force() -> list[Workaround]:
     """The work-arounds that the Megatron in use needs."""
-    return [workaround for workaround in WORKAROUNDS if workaround.newest >= RELEASE[: len(workaround.newest)]]
+    return [each for each in WORKAROUNDS if each.oldest <= VERSION and each.newest >= RELEASE[: len(each.newest)]]
 
 
 def check_version() -> None:
