@@ -258,7 +258,8 @@ def parse_split(shares: str | Sequence[float]) -> list[float]:
     )
     try:
         if isinstance(shares, str):
-            weights = [float(word) for word in re.split(r"\s*[,/]\s*|\s+", shares.strip())]
+            bare = shares.strip().strip("'\"")  # a script that builds its flags in an array may leave the quotes in
+            weights = [float(word) for word in re.split(r"\s*[,/]\s*|\s+", bare)]
         else:
             weights = [float(share) for share in shares]
     except (TypeError, ValueError):

@@ -76,10 +76,15 @@ class BatchOptions(Options):
         "grow the batch from START by INCREMENT, to reach --global-batch-size after SAMPLES",
         metavar=("START", "INCREMENT", "SAMPLES"),
     )
-    step_batch_size_schedule: str | None = option(
-        None, "global batch sizes, each from a count of tokens on", metavar='"0:768 250B:1536"'
+    step_batch_size_schedule: tuple[str, ...] | None = option(
+        None, "global batch sizes, each from a count of tokens on, as in 0:768 250B:1536", metavar="TOKENS:SIZE"
     )
     train_iters: PositiveInt | None = option(None, "the length of the run in steps", one_of="length")
     train_samples: PositiveInt | None = option(None, "the length of the run in samples", one_of="length")
     train_tokens: str | None = option(None, "ours: the length of the run in tokens, such as 10B", one_of="length")
     train_epochs: str | None = option(None, "ours: the length of the run in epochs, such as 1.5", one_of="length")
+
+    @property
+    def stages(self) -> str:
+        """The words of --step-batch-size-schedule, whether or not the shell has split them."""
+        return " ".join(self.step_batch_size_schedule or ())

@@ -60,6 +60,7 @@ class AlwaysTrueOptions(Options):
     verify_integrity: bool = option(False, "every file has a checksum, which a resume checks")
     use_persistent_ckpt_worker: bool = option(False, "no save starts a process")
     async_strategy: Literal["mcore"] | None = option(None, "no further package writes the checkpoints")
+    async_ckpt_use_cpu_shm: bool = option(False, "the writer gets a copy in host memory, and never a CUDA handle")
     no_load_rng: bool = option(False, "each step seeds itself, so there is no random state to load")
     no_save_rng: bool = option(False, "nor any to save")
 

@@ -148,10 +148,10 @@ def _length(options: BatchOptions) -> str:
 
 def _batch(options: PretrainOptions, seq_length: int, data_parallel_size: int | None) -> BatchSchedule:
     sizes = options.batch
-    if sizes.step_batch_size_schedule:
+    if sizes.stages:
         if sizes.rampup_batch_size:
             raise ConfigError("--step-batch-size-schedule and --rampup-batch-size cannot both be given.")
-        schedule = BatchSchedule.stages(sizes.step_batch_size_schedule).resolve(seq_length)
+        schedule = BatchSchedule.stages(sizes.stages).resolve(seq_length)
         if sizes.global_batch_size not in (None, schedule.final_size):
             raise ConfigError(
                 "--step-batch-size-schedule and --global-batch-size cannot both be given, unless that is its last size."

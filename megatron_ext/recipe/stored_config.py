@@ -22,7 +22,7 @@ NAME_BESIDE_THE_USERS = "config.resolved.yaml"
 def resolved(options: PretrainOptions, plan: Plan) -> PretrainOptions:
     """The options with absolute paths, and with the defaults that depend on the ranks or the corpora filled in."""
     batch = options.batch
-    if not batch.step_batch_size_schedule:
+    if not batch.stages:
         batch = replace(batch, global_batch_size=plan.batch.final_size)
     trainer = replace(
         options.trainer,

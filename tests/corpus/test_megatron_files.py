@@ -26,7 +26,7 @@ def test_both_write_the_same_bytes_and_read_each_others(dtype):
     assert [[each.tolist() for each in corpus.sequences(n)] for n in range(len(corpus))] == documents
 
 
-@pytest.mark.parametrize("split", ["969,30,1", "98/1/1", "0.7, 0.2, 0.1", "1,1", "5,0,3"])
+@pytest.mark.parametrize("split", ["969,30,1", "98/1/1", "0.7, 0.2, 0.1", "1,1", "5,0,3", "'99,1,0'"])
 def test_splits_cut_where_megatron_cuts(split):
     from megatron.core.datasets import blended_megatron_dataset_config as config
 

@@ -26,7 +26,9 @@ def expect(condition, otherwise):
 
 def interleaved(lengths, seq_length, without, timeout=120):
     samples, layout = rows(lengths), mx.Layout(pipeline=2, virtual=2)
-    results = run_on_ranks(on_layout, 2, layout, samples, {}, seq_length, without, timeout=timeout if without else 120)
+    batched = {"overlap_p2p_comm": False}
+    timeout = timeout if without else 120
+    results = run_on_ranks(on_layout, 2, layout, samples, batched, seq_length, without, timeout=timeout)
     error = relative_error(results, run_on_ranks(in_one_process, 1, samples, {})[0])
     expect(error < 1e-5, f"the gradients are off by {error:.2g}")
 
@@ -69,7 +71,7 @@ def moe(without):
 
 
 def predicts(without):
-    ((loss, _, _),) = run_on_ranks(on_layout, 1, mx.Layout(), rows(), {"mtp_num_layers": 1}, 16, without)
+    loss, _, _ = run_on_ranks(on_layout, 2, mx.Layout(pipeline=2), rows(), {"mtp_num_layers": 1}, 16, without)[0]
     expect(loss > 0, f"the loss is {loss}")
 
 
@@ -267,6 +269,7 @@ CASES = {
     "packed_rope_waits_for_the_device": Case(
         partial(run_on_ranks, turns_packed_rows, 1), NotImplementedError, "tolist"
     ),
+    "idle_output_weight": Case(predicts, AssertionError, "tie_embeddings_and_output_weights_state_dict"),
     "router_without_te": Case(moe, NameError, "te_general_gemm"),
     "sequence_parallel_torch_norm": Case(
         lambda without: run_on_ranks(marks_norms, 1, without), AssertionError, "sequence parallel not supported"

@@ -43,13 +43,12 @@ CASES = {
     "data_cache_path": ("--data-order megatron", "cache"),
     "eod_token": ("--data-path bare --eod-mask-loss --eod-token 0", "5"),
     "rampup_batch_size": ("", "2 2 12"),
-    "step_batch_size_schedule": ("", ["0:4 128:8"]),
+    "step_batch_size_schedule": ("", "0:4 128:8"),
     "vocab_size": ("", "400"),
     "tokenizer_type": ("--data-path bare --eod-mask-loss --tokenizer-type TikTokenizer", "NullTokenizer"),
     "null_tokenizer_eod_id": ("--data-path bare --eod-mask-loss --tokenizer-type NullTokenizer", "5"),
     "tokenizer_model": ("", "t"),
     "vocab_file": (GPT2, "u/vocab.json"),
-    "merge_file": (GPT2, "u/merges.txt"),
     "train_(samples|tokens)": ("", "256"),
     "multi_latent_attention": ("", ""),
     "sequence_parallel": ("--tensor-model-parallel-size 2", ""),
@@ -122,13 +121,13 @@ def test_each_flag_changes_a_resolved_setting():
     Path("list.txt").write_text("b")
     Path("lists.json").write_text(json.dumps({"train": ["b"], "valid": ["a"], "test": ["a"]}))
     folders.write_folder(folders.gpt2_files())
-    folders.write_folder({"vocab.json": folders.VOCABULARY | {"more": 258}, "merges.txt": b"#version: 0.2\n"}, "u")
+    folders.write_folder({"vocab.json": folders.VOCABULARY | {"more": 258}}, "u")
 
     def idle_flags():
         mx.initialize(mx.Layout())  # for Megatron's order
         idle = []
         for option in OPTIONS.values():
-            if option.name in options_of(AlwaysTrueOptions) or option.name in OF_THE_PROCESS:
+            if option.name in {*options_of(AlwaysTrueOptions), *OF_THE_PROCESS, "merge_file"}:
                 continue
             before, value = case_of(option)
             try:
@@ -140,6 +139,8 @@ def test_each_flag_changes_a_resolved_setting():
 
     (idle,) = run_on_ranks(idle_flags, 1)
     assert not idle, "\n".join(idle)
+    with pytest.raises(mx.ConfigError, match="are not a GPT-2 vocabulary and its merges"):  # they give no setting
+        resolved(words(GPT2, "--merge-file absent.txt"))
 
 
 def state_of_the_process(flags):

@@ -129,10 +129,12 @@ def test_all_ranks_hear_that_pruning_failed(corpus):
     def refuse(path):
         raise PermissionError(13, "Permission denied", "__0_0.distcp")
 
-    def run():
+    def break_deleting(trainer, step):
         shutil.rmtree = refuse
+
+    def run():
         with pytest.raises(mx.TrainingError, match=r"could not be deleted.*step_00000001.*__0_0.distcp"):
-            run_to_end(make_trainer(corpus, save_interval=1, keep_checkpoints=1))
+            run_to_end(make_trainer(corpus, save_interval=1, keep_checkpoints=1), break_deleting)
 
     run_on_ranks(run, 2)
     assert "2" in checkpoints()

@@ -32,8 +32,8 @@ def test_megatrons_other_modes_give_the_same_gradients(reference, option):
     assert_equal_to(run_on_ranks(on_layout, 4, mx.Layout(pipeline=2), rows(), {option: True}), reference)
 
 
-def test_overlapped_pipeline_messages(reference):
-    options = {"overlap_p2p_comm": True, "batch_p2p_comm": False}
+def test_batched_pipeline_messages(reference):
+    options = {"overlap_p2p_comm": False, "batch_p2p_comm": True}
     assert_equal_to(run_on_ranks(on_layout, 2, LAYOUTS["interleaved"][1], rows(), options), reference)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core.models.common.embeddings import rope_utils
+from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import mappings
 from megatron.core.transformer import TransformerConfig, multi_latent_attention, multi_token_prediction, torch_norm
 
@@ -35,6 +36,17 @@ def prediction_without_te() -> None:
     """Multi-token prediction looks for layers whose classes exist only with Transformer Engine."""
     if sys.modules.get("transformer_engine.pytorch") is None:
         vars(multi_token_prediction)["is_inference_column_parallel_linear"] = lambda module: False
+
+
+@up_to(0, 21)
+def idle_output_weight() -> None:
+    """With tied weights and multi-token prediction, a last stage gets an idle weight, and cannot be saved."""
+
+    @wrap(GPTModel, "__init__")
+    def build_and_drop(original: Callable[..., None], self: GPTModel, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if self.mtp_process and self.post_process and self.share_embeddings_and_output_weights:
+            self.output_layer.weight = None  # the stage's copy of the embedding stands for it
 
 
 @up_to(0, 21, since=(0, 21))
