@@ -121,4 +121,5 @@ def test_sound_settings_and_spelt_out_defaults_give_no_warning():
             printed(mx.build_optimizer, model, lr=1, decoupled_lr=2, initial_loss_scale=8, clip_grad=math.inf),
         ]
 
-    assert not any("Warning: " in text for text in run_on_ranks(run, 1)[0])
+    lines = "".join(run_on_ranks(run, 1)[0]).splitlines()
+    assert [line for line in lines if line.startswith("Warning: ")] == []

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import megatron_ext as mx
+from megatron_ext.mcore import VERSION
 from megatron_ext.mcore.runtime import workarounds
 from megatron_ext.testing import run_on_ranks
 from tests.mcore.oracle import MODEL, in_batches, in_one_process, on_layout, relative_error, rows
@@ -75,11 +76,22 @@ def predicts(without):
     expect(loss > 0, f"the loss is {loss}")
 
 
+LATENT = {"multi_latent_attention": True, "position_embedding_type": "rope", "q_lora_rank": 8, "kv_lora_rank": 8}
+LATENT |= {"qk_head_dim": 8, "qk_pos_emb_head_dim": 4, "v_head_dim": 6}
+
+
 def attends_through_latents(without):
-    sizes = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_head_dim": 8, "qk_pos_emb_head_dim": 4, "v_head_dim": 6}
-    options = sizes | {"multi_latent_attention": True, "position_embedding_type": "rope"}
-    ((loss, _, _),) = run_on_ranks(on_layout, 1, mx.Layout(), rows(), options, 16, without)
+    ((loss, _, _),) = run_on_ranks(on_layout, 1, mx.Layout(), rows(), LATENT, 16, without)
     expect(loss > 0, f"the loss is {loss}")
+
+
+def splits_latent_heads(without):
+    if VERSION < (0, 21):
+        pytest.skip("here latent attention needs Transformer Engine")
+    options = LATENT | {"init_method_std": 0.2}  # so that attention has a say in the gradients
+    (alone,) = run_on_ranks(on_layout, 1, mx.Layout(), rows(), options)
+    error = relative_error(run_on_ranks(on_layout, 2, mx.Layout(tensor=2), rows(), options, 16, without), alone)
+    expect(error < 1e-5, f"the gradients are off by {error:.2g}")
 
 
 def turns_packed_rows(without):
@@ -266,6 +278,7 @@ CASES = {
     ),
     "prediction_without_te": Case(predicts, TypeError, "is_inference_column_parallel_linear"),
     "latent_attention_without_te": Case(attends_through_latents, TypeError, "QuantizedTensor"),
+    "latent_position_key_not_reduced": Case(splits_latent_heads, WrongResult, "gradients"),
     "packed_rope_waits_for_the_device": Case(
         partial(run_on_ranks, turns_packed_rows, 1), NotImplementedError, "tolist"
     ),

@@ -49,7 +49,11 @@ class Faults:
             raise OSError(self.code, os.strerror(self.code), *([path] if named else []))
 
     def _audit(self, event, arguments):
-        if event in AUDITED and isinstance(arguments[0], str | os.PathLike):
+        if event not in AUDITED or not isinstance(arguments[0], str | os.PathLike):
+            return
+        if event == "os.remove" and arguments[1] != -1:  # rmtree empties an open folder, which is what it reports
+            self._happen(f"{event} {arguments[0]} from", os.readlink(f"/proc/self/fd/{arguments[1]}"), named=False)
+        else:
             self._happen(event, os.path.abspath(arguments[0]), named=True)
 
     def _by_descriptor(self, name, real):

@@ -11,6 +11,7 @@ from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import mappings
 from megatron.core.transformer import TransformerConfig, multi_latent_attention, multi_token_prediction, torch_norm
+from megatron.core.transformer.module import MegatronModule
 
 from megatron_ext.mcore.runtime.workarounds.registry import T, up_to, wrap
 
@@ -54,6 +55,43 @@ def latent_attention_without_te() -> None:
     """Multi-latent attention asks whether a tensor is of a class that exists only with Transformer Engine."""
     if multi_latent_attention.QuantizedTensor is None:
         multi_latent_attention.QuantizedTensor = type("QuantizedTensor", (), {})
+
+
+@up_to(0, 21)
+def latent_position_key_not_reduced() -> None:
+    """The heads of latent attention share a position key, whose gradient is not summed over tensor-parallel ranks."""
+
+    @wrap(multi_latent_attention.MLASelfAttention, "__init__")
+    def build_and_hook(original: Callable[..., None], self: MegatronModule, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        self.linear_kv_down_proj.register_forward_hook(
+            lambda module, inputs, outputs: (_with_summed_position_key(self, outputs[0]), outputs[1])
+        )
+
+    if fused := getattr(multi_latent_attention, "FusedMLASelfAttention", None):  # it projects queries and keys as one
+
+        @wrap(fused, "_qkv_down_projection")
+        def project(
+            original: Callable[..., tuple[torch.Tensor, torch.Tensor]], self: MegatronModule, hidden: torch.Tensor
+        ) -> tuple[torch.Tensor, torch.Tensor]:
+            query, latent_and_key = original(self, hidden)
+            return query, _with_summed_position_key(self, latent_and_key)
+
+
+def _with_summed_position_key(attention: MegatronModule, latent_and_key: torch.Tensor) -> torch.Tensor:
+    """The same values at their full width, such that the backward pass sums the gradient of the key."""
+    config, group = attention.config, attention.tp_group
+    if group.size() == 1:
+        return latent_and_key
+    widths = [config.kv_lora_rank, config.qk_pos_emb_head_dim]
+    if latent_and_key.size(-1) != sum(widths):  # from a column-parallel layer, for the whole sequence
+        latent_and_key = mappings.gather_from_tensor_model_parallel_region(latent_and_key, group)
+        if config.sequence_parallel:
+            latent_and_key = mappings.scatter_to_sequence_parallel_region(latent_and_key, group)
+    if config.sequence_parallel:  # Megatron gathers the key along the sequence, which sums its gradient
+        return latent_and_key
+    latent, key = latent_and_key.split(widths, dim=-1)
+    return torch.cat([latent, mappings.copy_to_tensor_model_parallel_region(key, group)], dim=-1)
 
 
 @up_to(0, 19)
