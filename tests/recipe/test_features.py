@@ -33,6 +33,7 @@ LAYOUTS = {
     "one replica writes": ("", 2, "--no-ckpt-fully-parallel-save"),
     "multi-token prediction": (f"{ROPE} --mtp-num-layers 1", 2, PP),
     "latent attention": pytest.param(MLA, 2, TP, marks=needs_0_21),
+    "latent attention, packed": pytest.param(f"{MLA} --reset-attention-mask", 2, TP, marks=needs_0_21),
     "Muon": pytest.param("--optimizer muon", 2, PP, marks=needs_muon),
 }
 
@@ -44,6 +45,11 @@ def test_a_layout_trains_evaluates_and_hands_over_like_one_process(corpus, model
     pretrain(1, corpus, "run", model, "--eval-interval 1", base=BASE)
     for key in ("loss", "grad_norm", "valid_loss"):
         assert column("run", key) == pytest.approx(column("one", key), rel=1e-4), key
+
+
+def test_prediction_is_refused_where_it_would_cross_documents(corpus):
+    with pytest.raises(mx.ConfigError, match="past the ends of packed documents"):
+        pretrain(2, corpus, "run", PACKED, "--mtp-num-layers 1 --context-parallel-size 2", base=BASE)
 
 
 def test_a_new_run_has_stocks_gelu_and_keeps_the_one_that_it_began_with(corpus):

@@ -86,7 +86,7 @@ class Attention(torch.nn.Module):
         """Inputs are [sequence, batch, heads, width], or without the batch axis when packed.
 
         `attention_mask` is True where a query may not look, or else under context parallelism the ends of
-        the documents. The output is [sequence, batch, heads x width].
+        the documents. The output is [sequence, batch, heads x width], likewise without the batch axis when packed.
         """
         if attention_bias is not None:
             raise ConfigError("an attention bias needs Transformer Engine's attention.")
@@ -101,7 +101,7 @@ class Attention(torch.nn.Module):
             if query.is_cuda:
                 lengths = _document_lengths(packed_seq_params)
                 side = varlen.Side(packed_seq_params.cu_seqlens_q, lengths)
-                return varlen.attend(query, key, value, side, side, dropout, self.scale).flatten(1)[:, None]
+                return varlen.attend(query, key, value, side, side, dropout, self.scale).flatten(1)
             return self._attend_by_document(query, key, value, _document_lengths(packed_seq_params), dropout)
 
     def _random_stream(self, dropout: float) -> AbstractContextManager[None]:
@@ -119,7 +119,7 @@ class Attention(torch.nn.Module):
         keys = key[:, None].split(lengths)
         values = value[:, None].split(lengths)
         outputs = [self._attend(q, k, v, None, dropout) for q, k, v in zip(queries, keys, values, strict=True)]
-        return torch.cat(outputs)
+        return torch.cat(outputs).squeeze(1)
 
     def _attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, dropout: float

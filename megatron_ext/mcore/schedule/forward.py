@@ -6,6 +6,7 @@ from typing import TypeAlias
 import torch
 from megatron.core.transformer.module import MegatronModule
 
+from megatron_ext.errors import ConfigError
 from megatron_ext.loading.batches import Batch, document_ends
 from megatron_ext.mcore.model.chunks import unwrap
 from megatron_ext.mcore.model.layers import packed_params
@@ -39,6 +40,11 @@ def gpt_forward_step(
     targets = {"labels": labels}
     if config.mtp_num_layers:  # the model computes that loss itself
         targets["loss_mask"] = batch.get("loss_mask")
+        if "cu_seqlens" in batch and config.context_parallel_size > 1:
+            raise ConfigError(
+                "under context parallelism, multi-token prediction would reach past the ends of packed documents. "
+                "Go without one of the three: --context-parallel-size, --mtp-num-layers or --reset-attention-mask."
+            )
     if "cu_seqlens" in batch and config.context_parallel_size == 1:
         output = _run_packed(model, batch, targets)
     else:
