@@ -57,7 +57,6 @@ class BareLoop:
     def step(self) -> None:
         """Forward, backward and the optimizer's step."""
         self.model.zero_grad_buffer()
-        self.optimizer.zero_grad()
         get_forward_backward_func()(
             forward_step_func=self._forward,
             data_iterator=itertools.repeat(self.tokens),
@@ -67,6 +66,7 @@ class BareLoop:
             micro_batch_size=self.tokens.shape[0],
         )
         self.optimizer.step()
+        self.optimizer.zero_grad()
 
     def _forward(self, batches: Iterator[torch.Tensor], model: Chunk) -> tuple[torch.Tensor, LossFunction]:
         tokens = next(batches)
