@@ -3,7 +3,6 @@
 import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.enums import AttnMaskType
 
 import megatron_ext as mx
+from megatron_ext.checkup.jobs import seconds
 from megatron_ext.mcore.model.layers import Attention
 from megatron_ext.mcore.stock.bare_loop import BareLoop
 
@@ -34,14 +34,6 @@ class Cost(NamedTuple):
     peak_bytes: int
 
 
-def seconds(work: Callable[[], object], device: torch.device) -> float:
-    """How long `work` takes, until the device has finished it."""
-    started = time.perf_counter()
-    work()
-    torch.cuda.synchronize(device)
-    return time.perf_counter() - started
-
-
 def trainer_overhead(world: mx.World, folder: str) -> None:
     """Both loops drive one model in turns, so that drift in the machine's speed cancels."""
     with mx.CorpusWriter(f"{folder}/c", dtype="uint16") as writer:
@@ -56,8 +48,8 @@ def trainer_overhead(world: mx.World, folder: str) -> None:
     trainer_times = []
     bare_times = []
     for step in range(WARM_UP_STEPS + STEPS):
-        trainer_time = seconds(partial(next, steps), world.device)
-        bare_time = seconds(bare.step, world.device)
+        trainer_time = seconds(partial(next, steps))
+        bare_time = seconds(bare.step)
         if step >= WARM_UP_STEPS:
             trainer_times.append(trainer_time)
             bare_times.append(bare_time)
@@ -86,7 +78,7 @@ def attention_cost(layer: torch.nn.Module, inputs: list[torch.Tensor], device: t
         layer(*inputs, None).sum().backward()
 
     peak = peak_bytes(work, device)
-    return Cost(statistics.median(seconds(work, device) for _ in range(7)), peak)
+    return Cost(statistics.median(seconds(work) for _ in range(7)), peak)
 
 
 def attention(world: mx.World) -> None:

@@ -4,7 +4,7 @@ import math
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from megatron_ext.checkup import jobs
@@ -50,8 +50,7 @@ class Checkup:
 
     def findings(self) -> Iterator[Finding]:
         """Run the checks, one by one."""
-        reference: list[float] = []
-        learns = _attempt("one CPU rank learns", partial(self._learn, reference))
+        learns = _attempt("one CPU rank learns", self._learn)
         yield learns
         if not learns.passed:
             return
@@ -62,8 +61,8 @@ class Checkup:
             variants["PP=2"] = {"pipeline_model_parallel_size": 2}, tolerance
         variants["bf16"] = {"bf16": True}, _IN_BF16
         for name, (values, allowed) in variants.items():
-            yield _attempt(f"{name} gives its losses", partial(self._compare, reference, values, allowed))
-        yield _attempt("a saved and resumed run gives its losses", partial(self._resume, reference, tolerance))
+            yield _attempt(f"{name} gives its losses", partial(self._compare, values, allowed))
+        yield _attempt("a saved and resumed run gives its losses", partial(self._resume, tolerance))
         yield _attempt("a step can be timed", self._time)
 
     def _job(self, values: jobs.Values) -> jobs.Values:
@@ -84,19 +83,23 @@ class Checkup:
     def _losses(self, values: jobs.Values) -> list[float]:
         return run_on_ranks(jobs.losses, self.ranks, self._job(values), timeout=_SECONDS, cpu=self.cpu)[0]
 
-    def _learn(self, reference: list[float]) -> tuple[bool, str]:
-        reference += run_on_ranks(jobs.losses, 1, self._job({}), timeout=_SECONDS)[0]
-        first, last = reference[0], reference[-1]
+    @cached_property
+    def _reference(self) -> list[float]:
+        """The losses of one CPU rank."""
+        return run_on_ranks(jobs.losses, 1, self._job({}), timeout=_SECONDS)[0]
+
+    def _learn(self) -> tuple[bool, str]:
+        first, last = self._reference[0], self._reference[-1]
         return last < first, f"in {_STEPS} steps, the loss goes from {first:.4f} to {last:.4f}"
 
-    def _compare(self, reference: list[float], values: jobs.Values, allowed: float) -> tuple[bool, str]:
-        return _agreement(self._losses(values), reference, allowed)
+    def _compare(self, values: jobs.Values, allowed: float) -> tuple[bool, str]:
+        return _agreement(self._losses(values), self._reference, allowed)
 
-    def _resume(self, reference: list[float], allowed: float) -> tuple[bool, str]:
+    def _resume(self, allowed: float) -> tuple[bool, str]:
         with tempfile.TemporaryDirectory(prefix="megatron-ext-") as folder:
             half = _STEPS // 2
             saving = {"directory": folder, "async_save": True, "save_interval": half, "exit_interval": half}
-            return _agreement(self._losses(saving) + self._losses(saving), reference, allowed)
+            return _agreement(self._losses(saving) + self._losses(saving), self._reference, allowed)
 
     def _time(self) -> tuple[bool, str]:
         job = self._job({"train_iters": 2 * _STEPS, **({} if self.cpu else _FOR_A_GPU)})

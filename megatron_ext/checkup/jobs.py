@@ -34,13 +34,14 @@ def step_times(values: Values) -> tuple[float, float]:
     ours = []
     theirs = []
     for _ in range(trainer.plan.steps):
-        ours.append(_seconds(partial(next, steps)))
-        theirs.append(_seconds(bare.step))
+        ours.append(seconds(partial(next, steps)))
+        theirs.append(seconds(bare.step))
     next(steps, None)  # the run ends
     return statistics.median(ours), statistics.median(theirs)
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def seconds(work: Callable[[], object]) -> float:
+    """How long `work` takes, until this rank's device has finished it."""
     import torch
 
     started = time.perf_counter()

@@ -22,7 +22,7 @@ def share_out(held: Sequence[Sequence[Box]], evenly: bool = True) -> list[list[i
     shares: list[list[int]] = [[] for _ in held]
     loads = [0] * len(held)
     for box in sorted(holders, key=lambda box: (len(holders[box]), -box.size)):
-        rank = min(holders[box], key=loads.__getitem__ if evenly else int)
+        rank = min(holders[box], key=loads.__getitem__) if evenly else min(holders[box])
         shares[rank].append(holders[box][rank])
         loads[rank] += box.size
     return [sorted(share) for share in shares]
