@@ -31,8 +31,12 @@ def test_a_failing_logger_ends_the_run_after_a_save(corpus):
             if result.step == 2:
                 raise ConnectionError("no server")
 
-    with pytest.raises(ConnectionError, match="no server"):
-        train(corpus, ranks=2, loggers=[Failing()])
+    def run():
+        with pytest.raises(OSError, match="no server") as raised:
+            run_to_end(make_trainer(corpus, loggers=[Failing()]))
+        return raised.type
+
+    assert run_on_ranks(run, 2) == [ConnectionError, OSError]  # its own error on rank 0, and its message on the other
     assert checkpoints() == ["2"]
 
 
