@@ -32,6 +32,8 @@ _MODULES = {
     "mcore.data.provider": ("dataset_provider",),
     "mcore.stock.adapt": ("adapt",),
     "train.trainer": ("Trainer",),
+    "train.models": ("from_pretrained", "load_model"),
+    "train.evaluation": ("evaluate",),
     "train.loggers": ("Logger", "WeightsAndBiases"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
@@ -62,7 +64,9 @@ if TYPE_CHECKING:
     from megatron_ext.preprocess.build import build_corpus
     from megatron_ext.step.accumulation import train_step
     from megatron_ext.step.policy import StepPolicy
+    from megatron_ext.train.evaluation import evaluate
     from megatron_ext.train.loggers import Logger, WeightsAndBiases
+    from megatron_ext.train.models import from_pretrained, load_model
     from megatron_ext.train.trainer import Trainer
 
 __all__ = [
@@ -94,7 +98,10 @@ __all__ = [
     "build_loaders",
     "build_optimizer",
     "dataset_provider",
+    "evaluate",
+    "from_pretrained",
     "initialize",
+    "load_model",
     "register_microbatch_calculator",
     "train_step",
     "unpack_rows",

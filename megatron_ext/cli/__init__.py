@@ -25,6 +25,8 @@ COMMANDS = {
     "trace": "show a step's documents, or a document's steps",
     "launch": "start a script on this node, on several, or through Slurm",
     "pretrain": "the built-in GPT recipe; start it with `launch`",
+    "evaluate": "the exact loss of a checkpoint or a Hugging Face model on corpora",
+    "export": "write a checkpoint for transformers, or for Megatron's own loop",
     "report": "draw a run's metrics",
     "doctor": "show versions, devices and known problems, and try the machine with short runs",
 }

@@ -7,7 +7,7 @@ from megatron_ext.errors import CorpusError
 from megatron_ext.launch import slurm, start
 from megatron_ext.launch.options import LaunchOptions
 from megatron_ext.launch.supervisor import Supervisor
-from megatron_ext.launch.torchrun import RECIPE
+from megatron_ext.launch.torchrun import EVALUATE, RECIPE
 from megatron_ext.recipe import settings
 from megatron_ext.recipe.options import PretrainOptions
 from megatron_ext.recipe.paths import paths_of
@@ -21,6 +21,8 @@ def run(options: LaunchOptions) -> int:
     recipe: PretrainOptions | None = None
     if options.script == RECIPE:
         recipe = parse(RECIPE, options.arguments)
+    elif options.script == EVALUATE:
+        parse(EVALUATE, options.arguments).check()
     options.check()
     if options.slurm_job.slurm:
         _submit(options, recipe)

@@ -9,7 +9,7 @@ import sys
 
 from megatron_ext.cli import parse, status_of
 from megatron_ext.launch.entry import run_rank
-from megatron_ext.launch.torchrun import RECIPE
+from megatron_ext.launch.torchrun import EVALUATE, RECIPE
 
 
 def main() -> None:
@@ -18,6 +18,8 @@ def main() -> None:
     sys.argv = [script, *arguments]
     if script == RECIPE:
         run_rank(lambda: _run_recipe(arguments), script, status_of)
+    elif script == EVALUATE:
+        run_rank(lambda: _run_evaluation(arguments), script, status_of)
     else:
         run_rank(lambda: _run_script(script, mode), script, status_of)
 
@@ -26,6 +28,12 @@ def _run_recipe(arguments: list[str]) -> None:
     from megatron_ext.cli import pretrain
 
     pretrain.run(parse(RECIPE, arguments))
+
+
+def _run_evaluation(arguments: list[str]) -> None:
+    from megatron_ext.cli import evaluate
+
+    evaluate.run(parse(EVALUATE, arguments))
 
 
 def _run_script(script: str, mode: str) -> None:

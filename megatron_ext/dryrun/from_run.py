@@ -47,6 +47,8 @@ def job_from_run(folder: RunFolder, moves: Moves) -> PlannedJob:
         EarlierPlan(batch.steps_in(each.until), partial(plan_of, each.data, f"{each.until} samples"))
         for each in history.earlier_data
     )
+    if history.unknown_before:
+        earlier_plans = (EarlierPlan(batch.steps_in(history.unknown_before), None), *earlier_plans)
     if folder.is_megatrons():  # its layout and model are in a pickle, which we do not run
         step = folder.megatrons_step()
         return PlannedJob(plan, Layout(), ModelSizes(), step, batch.consumed_after(step), earlier_plans)

@@ -18,10 +18,13 @@ class ModelSizes(NamedTuple):
 
 
 class EarlierPlan(NamedTuple):
-    """A run's plan up to `last_step`, where its data changed. It is built on demand, as its corpora may be gone."""
+    """A run's plan up to `last_step`, where its data changed. It is built on demand, as its corpora may be gone.
+
+    There is none to build for the steps of a stock script whose order left no record.
+    """
 
     last_step: int
-    build: Callable[[], Plan]
+    build: Callable[[], Plan] | None
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from megatron_ext.dryrun.job import ModelSizes, PlannedJob
 from megatron_ext.errors import ConfigError
 from megatron_ext.layout import Layout, check_multiple
 from megatron_ext.options import Options, argument, group, option
+from megatron_ext.recipe.inherited import Inheritance
 from megatron_ext.recipe.options import PretrainOptions
 from megatron_ext.recipe.plan import layers_to_divide, layout_from, plan_from
 from megatron_ext.recipe.settings import check_model
@@ -73,12 +74,15 @@ def find_job(options: TargetOptions, world_size: int | None = None) -> PlannedJo
 
 
 def _job_from_flags(recipe: PretrainOptions, world_size: int | None) -> PlannedJob:
+    inheritance = Inheritance.find(recipe)
+    recipe = inheritance.applied_to(recipe)
     check_model(recipe)
     layout = layout_from(recipe)
     data_size = None
     if world_size and recipe.batch.global_batch_size is None:
         data_size = layout.data_parallel_size(world_size)
     plan = plan_from(recipe, data_size)
+    inheritance.check_corpora(plan)
     if recipe.translated.vocab_size:
         plan.check_vocabulary(recipe.translated.vocab_size)
     model = recipe.model

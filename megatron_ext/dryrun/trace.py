@@ -21,13 +21,15 @@ def plan_at(job: PlannedJob, step: int) -> Plan:
     """The plan that held at `step`."""
     for earlier in job.earlier_plans:
         if step <= earlier.last_step:
+            if earlier.build is None:
+                raise ConfigError(f"a stock script took the steps up to {earlier.last_step}, in an unrecorded order.")
             return earlier.build()
     return job.plan
 
 
 def trace_document(job: PlannedJob, source: str | None, document: int) -> DocumentTrace:
     """The steps that hold tokens of a document. `source` may be left out if there is only one."""
-    plans_by_last_step = [(earlier.last_step, earlier.build()) for earlier in job.earlier_plans]
+    plans_by_last_step = [(earlier.last_step, earlier.build()) for earlier in job.earlier_plans if earlier.build]
     plans_by_last_step.append((job.plan.steps, job.plan))
     names = list(dict.fromkeys(name for _, plan in plans_by_last_step for name in plan.data.corpora()))
     if source is None and len(names) == 1:
@@ -35,7 +37,7 @@ def trace_document(job: PlannedJob, source: str | None, document: int) -> Docume
     if source not in names:
         raise ConfigError(f"--source must be one of {names!r:.400}.")
     steps = []
-    first_step = 1
+    first_step = 1 + max((each.last_step for each in job.earlier_plans if each.build is None), default=0)
     for last_step, plan in plans_by_last_step:
         if source in plan.data.corpora():
             steps += [step for step in plan.steps_with(source, document) if first_step <= step <= last_step]

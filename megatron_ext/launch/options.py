@@ -8,7 +8,7 @@ from typing import Annotated
 
 from megatron_ext.errors import ConfigError
 from megatron_ext.launch.slurm_options import SlurmOptions
-from megatron_ext.launch.torchrun import RECIPE, Mode
+from megatron_ext.launch.torchrun import EVALUATE, RECIPE, Mode
 from megatron_ext.options import (
     NonNegativeInt,
     Options,
@@ -121,9 +121,9 @@ class LaunchOptions(Options):
     def check(self) -> None:
         """Refuse a missing script, and options that do not go together."""
         may_be_in_container = bool(self.slurm_job.container_image)
-        if self.script != RECIPE and not may_be_in_container and not os.path.isfile(self.script):
-            raise ConfigError(f"there is no script {self.script}. Give a Python file, or the word {RECIPE}.")
-        if self.stock and self.script == RECIPE:
-            raise ConfigError(f"--stock is for a Megatron script, and {RECIPE} needs no adapting. Leave it out.")
+        if self.script not in (RECIPE, EVALUATE) and not may_be_in_container and not os.path.isfile(self.script):
+            raise ConfigError(f"there is no script {self.script}. Give a Python file, {RECIPE} or {EVALUATE}.")
+        if self.stock and self.script in (RECIPE, EVALUATE):
+            raise ConfigError(f"--stock is for a Megatron script, and {self.script} needs no adapting. Leave it out.")
         self.check_combinations()
         self.slurm_job.check_gpus()

@@ -13,6 +13,9 @@ from megatron_ext.launch.nodes import Nodes
 RECIPE = "pretrain"
 """In place of a script: the built-in recipe."""
 
+EVALUATE = "evaluate"
+"""In place of a script: that command, for a model that needs several ranks."""
+
 NODE_VARIABLE = "MEGATRON_EXT_NODE"
 """Holds "NODE_RANK MASTER_ADDR PORT" for the ranks, where torchrun's own values will not do."""
 

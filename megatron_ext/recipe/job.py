@@ -1,21 +1,23 @@
 """The recipe on one rank: build what the options describe, and train."""
 
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
-from megatron_ext.errors import ConfigError, ResumeError
+from megatron_ext.errors import ConfigError
 from megatron_ext.mcore import arguments
 from megatron_ext.mcore.model.gpt import build_gpt
 from megatron_ext.mcore.optim.learning_rate import LRSchedule
 from megatron_ext.mcore.optim.optimizer import build_optimizer
 from megatron_ext.mcore.runtime import switches
 from megatron_ext.mcore.runtime.groups import initialize
+from megatron_ext.parallel import World
 from megatron_ext.plan import Plan
 from megatron_ext.recipe import between_steps, settings, stored_config
+from megatron_ext.recipe.inherited import Inheritance
 from megatron_ext.recipe.options import PretrainOptions
 from megatron_ext.recipe.plan import layout_from, plan_from
 from megatron_ext.runfolder.folder import RunFolder
-from megatron_ext.runfolder.manifest import Manifest, Numerics
+from megatron_ext.train import models
 from megatron_ext.train.loggers import Logger, WeightsAndBiases
 from megatron_ext.train.trainer import Trainer
 
@@ -39,23 +41,25 @@ def train(options: PretrainOptions) -> None:
 def make_trainer(options: PretrainOptions) -> Trainer:
     """Set this rank up, and build all parts of the job."""
     _set_up_process(options)
-    world = initialize(
-        layout_from(options),
-        timeout_minutes=options.distributed_timeout_minutes,
-        gloo_groups=options.process.gloo_groups,
-    )
-    earlier = world.from_rank_0(lambda: _numerics_to_keep(options))
+    world, inheritance = _join(options)
+    options = inheritance.applied_to(options)
+    earlier = inheritance.earlier
     with world.together():  # these read files, which one node may lack
         settings.check_flags(options)
         if options.always_true.distributed_backend == "gloo" and world.device.type != "cpu":
             raise ConfigError("GPU ranks use NCCL. For gloo, start CPU ranks with `launch --cpu`.")
         plan = plan_from(options, world.data_size)
-        model_keywords = settings.model_keywords(options, plan, earlier)
+        inheritance.check_corpora(plan)
+        model_keywords = settings.model_keywords(options, plan, earlier.numerics if earlier else None)
         loggers = _loggers(options, plan) if world.rank == 0 else []
         for doubt in settings.doubts(options, plan):
             arguments.warn(doubt)
     schedule = LRSchedule(**settings.schedule_keywords(options.learning_rate, plan))
     model = build_gpt(world, **model_keywords)
+    if inheritance.pretrained:
+        models.adopt(model, inheritance.pretrained)
+        if earlier is None:  # or else the Trainer loads a checkpoint
+            models.load_pretrained(world, model, inheritance.pretrained)
     return Trainer(
         world,
         plan,
@@ -79,14 +83,20 @@ def _set_up_process(options: PretrainOptions) -> None:
         switches.show_megatrons_messages(options.process.logging_level)
 
 
-def _numerics_to_keep(options: PretrainOptions) -> Numerics | None:
-    """Those of the checkpoint that the job will begin with. What is wrong with that, the Trainer will say."""
-    for path in filter(None, (options.trainer.directory, options.trainer.load)):
-        folder = RunFolder(path)
-        for checkpoint in [folder.path] if folder.is_one_checkpoint() else folder.checkpoints():
-            with suppress(ResumeError):
-                return Manifest.read(checkpoint).numerics
-    return None
+def _join(options: PretrainOptions) -> tuple[World, Inheritance]:
+    """Meet the other ranks, and have rank 0 look at the weights that the job begins with."""
+    join = partial(
+        initialize, timeout_minutes=options.distributed_timeout_minutes, gloo_groups=options.process.gloo_groups
+    )
+    known = options
+    if options.from_pretrained is not None:  # the chunks of a stage may follow from its count of layers
+        known = replace(options, layout=replace(options.layout, num_layers_per_virtual_pipeline_stage=None))
+    world = join(layout_from(known))
+    inheritance = world.from_rank_0(lambda: Inheritance.find(options))
+    layout = layout_from(inheritance.applied_to(options))
+    if layout != world.layout:
+        world = join(layout)
+    return world, inheritance
 
 
 def _loggers(options: PretrainOptions, plan: Plan) -> list[Logger]:

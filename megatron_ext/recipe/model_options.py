@@ -66,6 +66,7 @@ class ModelOptions(Options):
     kv_channels: Width | None = option(None, "the width of a head (default: the hidden size over the heads)")
     num_query_groups: Count | None = option(None, "the key and value heads, for grouped-query attention")
     make_vocab_size_divisible_by: Width = option(128, "pad the vocabulary to a multiple of this, on any layout")
+    mask_vocab_padding: bool = option(False, "ours: give that padding no probability, as --from-pretrained does")
     position_embedding_type: Literal["learned_absolute", "rope", "none"] = option(
         "learned_absolute", "how positions are encoded", shorthands={"--use-rotary-position-embeddings": "rope"}
     )

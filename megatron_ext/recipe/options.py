@@ -91,6 +91,10 @@ class PretrainOptions(Options):
     config: str | None = option(
         None, "ours: a YAML file of these flags without their dashes; flags win over it", metavar="FILE"
     )
+    from_pretrained: str | None = option(
+        None, "ours: begin with this Hugging Face model, whose config.json gives the model's flags", metavar="NAME|DIR"
+    )
+    revision: str | None = option(None, "ours: its branch, tag or commit on the hub", needs="from_pretrained")
     multiple_validation_sets: bool = option(False, "evaluate each validation corpus on its own")
     distributed_timeout_minutes: PositiveFloat = option(
         10, "how long a step or an evaluation batch may take before the job counts as hung"

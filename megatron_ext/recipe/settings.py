@@ -9,6 +9,7 @@ from megatron_ext.files import local_path
 from megatron_ext.options import Options
 from megatron_ext.plan import Plan
 from megatron_ext.recipe import patterns
+from megatron_ext.recipe.inherited import Inheritance
 from megatron_ext.recipe.megatron_fields import LAYER_PATTERNS
 from megatron_ext.recipe.options import PretrainOptions, required
 from megatron_ext.recipe.plan import given_vocabulary, layout_from, plan_from
@@ -24,10 +25,14 @@ _MUON_FLAGS: dict[str, Any] = {"muon_momentum": 0.9}
 
 def check(options: PretrainOptions, world_size: int) -> None:
     """Refuse all that can be refused before any rank has started."""
+    inheritance = Inheritance.find(options)
+    options = inheritance.applied_to(options)
     check_flags(options)
     data_size = layout_from(options).data_parallel_size(world_size)
     if options.data.data_order == "instant":
-        vocab_size(options, plan_from(options, data_size))
+        plan = plan_from(options, data_size)
+        inheritance.check_corpora(plan)
+        vocab_size(options, plan)
 
 
 def check_flags(options: PretrainOptions) -> None:
@@ -72,7 +77,9 @@ def keywords(group: Options) -> dict[str, Any]:
 def vocab_size(options: PretrainOptions, plan: Plan) -> int:
     """That of the tokenizer flags, else the given one, else that of the corpora's tokenizer. It holds their tokens."""
     vocabulary = given_vocabulary(options)
-    size = vocabulary.size if vocabulary else options.translated.vocab_size
+    size = options.translated.vocab_size
+    if vocabulary and not options.from_pretrained:  # a model may have more rows than its tokenizer has tokens
+        size = vocabulary.size
     if size is None and (tokenizer := common_tokenizer(plan.corpora())):
         return int(tokenizer["vocab_size"])
     size = required(size, "--vocab-size")
@@ -84,10 +91,13 @@ def doubts(options: PretrainOptions, plan: Plan) -> Iterator[str]:
     """A warning for each flag that may not do what was meant."""
     if options.model.num_query_groups and not options.translated.group_query_attention:
         yield "--num-query-groups groups the queries here. Megatron ignores it without --group-query-attention."
+    positions = options.translated.max_position_embeddings
+    if options.from_pretrained and positions and positions < plan.seq_length:
+        yield f"the model was made for {positions} positions, and is trained on {plan.seq_length}."
     vocabulary = given_vocabulary(options)
     if vocabulary is None:
         return
-    if options.translated.vocab_size not in (None, vocabulary.size):
+    if options.translated.vocab_size not in (None, vocabulary.size) and not options.from_pretrained:
         yield f"--vocab-size has no effect, as in Megatron: the tokenizer has {vocabulary.size:,} tokens."
     recorded = common_tokenizer(plan.corpora())
     if recorded and vocabulary.digest not in (None, recorded["digest"], recorded.get("extends")):

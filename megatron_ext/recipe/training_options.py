@@ -104,7 +104,9 @@ class TrainerOptions(Options):
     directory: str | None = option(
         None, "the run folder; the run resumes from it by itself", flag="--save", metavar="DIR"
     )
-    load: str | None = option(None, "a run folder or one checkpoint, used while --save has none", metavar="DIR")
+    load: str | None = option(
+        None, "a run folder or one checkpoint, also of Megatron's own loop; used while --save has none", metavar="DIR"
+    )
     finetune: bool = option(False, "take only the weights from --load, and begin a new run", needs="load")
     save_interval: PositiveInt | None = option(
         None, "the steps between checkpoints; a run also saves when it stops or ends", needs="directory"

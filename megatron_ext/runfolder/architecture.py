@@ -63,6 +63,8 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
     vocab_size: int | None
     """With padding: the rows of the embedding."""
     unpadded_vocab_size: int | UnsetType | None = UNSET
+    padding_is_masked: bool = False
+    """There are padding rows, and they get no probability. In Megatron, they take part in the softmax."""
     share_embeddings_and_output_weights: Setting
     position_embedding_type: str | None
     max_position_embeddings: int | UnsetType | None = UNSET
@@ -75,9 +77,24 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
     further_settings: dict[str, Setting] | UnsetType = UNSET
     """Each other field of `TransformerConfig` that changes the function, and is not at Megatron's default."""
 
+    def without_idle(self) -> "Architecture":
+        """With the defaults for all settings that have no effect here. Other programs fill those in otherwise."""
+        idle = []
+        if self.add_bias_linear:
+            idle.append("add_qkv_bias")
+        if self.position_embedding_type != "rope" and not (self.further_settings or {}).get("multi_latent_attention"):
+            idle += [name for name in self.__struct_fields__ if name.startswith("rotary_")]
+        if not self.num_moe_experts:
+            idle += [name for name in self.__struct_fields__ if name.startswith("moe_")]
+        elif self.moe_layer_freq == 1:
+            idle.append("ffn_hidden_size")
+        return msgspec.structs.replace(self, **{name: getattr(PLAIN, name) for name in idle})
+
     def differences(self, running: "Architecture") -> Iterator[Difference]:
         """The recorded settings in which `running` is another function of the same weights."""
-        free = {"further_settings", "unpadded_vocab_size"}  # the padded vocabulary is what the softmax runs over
+        free = {"further_settings"}
+        if not self.padding_is_masked:
+            free.add("unpadded_vocab_size")
         if self.position_embedding_type != "learned_absolute":
             free.add("max_position_embeddings")
         for name in self.__struct_fields__:
@@ -92,3 +109,41 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
             )
             if difference.stored != difference.running:
                 yield difference
+
+
+PLAIN = Architecture(
+    num_layers=None,
+    hidden_size=None,
+    num_attention_heads=None,
+    num_query_groups=None,
+    kv_channels=None,
+    ffn_hidden_size=None,
+    normalization="LayerNorm",
+    layernorm_epsilon=1e-5,
+    layernorm_zero_centered_gamma=False,
+    activation_func="gelu",
+    gelu_form="erf",
+    gated_linear_unit=False,
+    add_bias_linear=False,
+    add_qkv_bias=False,
+    qk_layernorm=False,
+    qk_l2_norm=False,
+    num_moe_experts=None,
+    moe_ffn_hidden_size=None,
+    moe_layer_freq=1,
+    moe_router_topk=2,
+    moe_router_pre_softmax=False,
+    moe_router_score_function="softmax",
+    moe_shared_expert_intermediate_size=None,
+    vocab_size=None,
+    unpadded_vocab_size=None,
+    share_embeddings_and_output_weights=True,
+    position_embedding_type="learned_absolute",
+    max_position_embeddings=None,
+    rotary_base=10000,
+    rotary_percent=1.0,
+    rotary_interleaved=False,
+    rotary_scaling=False,
+    further_settings={},
+)
+"""A model with no sizes and no biases, and otherwise at Megatron's defaults."""

@@ -16,8 +16,9 @@ from megatron_ext.runfolder import manifest, metrics
 from megatron_ext.runfolder.history import History
 
 VERSION = 1
-_MEGATRONS_TRACKER = "latest_checkpointed_iteration.txt"
+MEGATRONS_TRACKER = "latest_checkpointed_iteration.txt"
 _CHECKPOINT = re.compile(r"step_(\d+)")
+_MEGATRONS_CHECKPOINT = re.compile(r"iter_(\d+)|release")
 _PARTIAL = re.compile(r"step_\d+\.partial")
 
 
@@ -76,17 +77,36 @@ class RunFolder:
 
     def is_megatrons(self) -> bool:
         """Whether Megatron's own loop has saved here."""
-        return (self.path / _MEGATRONS_TRACKER).exists()
+        return (self.path / MEGATRONS_TRACKER).exists()
 
     def megatrons_step(self) -> int:
         """The step at which Megatron's own loop has last saved here."""
-        tracker = self.path / _MEGATRONS_TRACKER
+        tracker = self.path / MEGATRONS_TRACKER
         text = tracker.read_bytes().strip()
         if text == b"release":  # weights alone, to begin a run with
             return 0
         if not text.isdigit():
             raise ResumeError(f"{tracker} is damaged: it holds no step number.")
         return int(text)
+
+    def megatrons_checkpoints(self) -> dict[int, Path]:
+        """The finished ones of Megatron's own loop, newest first, each under its step. The path may be one of them."""
+        match = _MEGATRONS_CHECKPOINT.fullmatch(self.path.name)
+        if match and (self.path / "metadata.json").exists() and not self.is_one_checkpoint():
+            return {int(match[1] or 0): self.path}
+        if not self.is_megatrons():
+            return {}
+        newest = self.megatrons_step()
+        if (self.path / MEGATRONS_TRACKER).read_bytes().strip() == b"release":
+            return {0: self.path / "release"}
+        matches = map(_MEGATRONS_CHECKPOINT.fullmatch, os.listdir(self.path))
+        steps = {int(each[1]) for each in matches if each and each[1]}
+        finished = sorted({newest, *(step for step in steps if step < newest)}, reverse=True)
+        return {step: self.path / f"iter_{step:07}" for step in finished}
+
+    def megatrons_checkpoint(self) -> Path | None:
+        """The newest of those."""
+        return next(iter(self.megatrons_checkpoints().values()), None)
 
     def holds(self, checkpoint: Path) -> bool:
         """Whether the path is that of one of this run's checkpoints."""

@@ -27,11 +27,13 @@ class History(msgspec.Struct, frozen=True):
         plan: The plan as the user last gave it.
         batches: The batch sizes as they run. Rounding down and allowed changes make them differ from the plan's.
         earlier_data: The data before each allowed change, oldest first.
+        unknown_before: The samples that a stock script consumed in an order of which there is no record.
     """
 
     plan: PlanDescription
     batches: BatchTable
     earlier_data: tuple[EarlierData, ...] = ()
+    unknown_before: int = 0
 
     @classmethod
     def begin(cls, plan: PlanDescription, batch: BatchSchedule) -> Self:
@@ -52,7 +54,7 @@ class History(msgspec.Struct, frozen=True):
         if data_change:
             earlier_data += (EarlierData(consumed, self.plan.data),)
         batches = batch.after(BatchSchedule.from_table(self.batches), consumed)
-        return History(plan, batches.table, earlier_data)
+        return History(plan, batches.table, earlier_data, self.unknown_before)
 
     def data_changes(self) -> list[int]:
         """The positions at which other data begins: a blend's later stages, and allowed changes."""

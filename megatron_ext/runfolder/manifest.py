@@ -1,15 +1,18 @@
 """`manifest.json`: all of a checkpoint that is no tensor, and a checksum of each of its files."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 import msgspec
 
-from megatron_ext.corpus.sidecar import TokenizerRecord
-from megatron_ext.errors import ResumeError
+from megatron_ext.corpus.sidecar import Sidecar, TokenizerRecord
+from megatron_ext.data.description import BlendDescription
+from megatron_ext.errors import CorpusError, ResumeError
 from megatron_ext.files import checksum, digest_of, naming, parse_record, record_text, write_atomically
 from megatron_ext.layout import Layout
-from megatron_ext.runfolder.architecture import Architecture
+from megatron_ext.runfolder.architecture import Architecture, Setting
+from megatron_ext.runfolder.differences import corpora_of
 from megatron_ext.runfolder.health import Health
 from megatron_ext.runfolder.history import History
 
@@ -49,11 +52,13 @@ class OptimizerCounters(msgspec.Struct, frozen=True):
         loss_scale: The state of Megatron's loss scaler, with fp16.
         stacked: The like tensors of all layers form one. Not so if the optimizer leaves parameters out, since a
             stacked tensor may have no gaps.
+        groups: For each member of its chain, the settings of each parameter group. Only Megatron's own loop needs them.
     """
 
     updates: int
     loss_scale: dict[str, int | float] | None
     stacked: bool = True
+    groups: list[list[dict[str, Setting]]] | None = None
 
 
 class StoredLayout(msgspec.Struct, frozen=True):
@@ -112,6 +117,22 @@ class Rates(msgspec.Struct, frozen=True, kw_only=True):
     weight_decay_samples: int
 
 
+class Origin(msgspec.Struct, frozen=True):
+    """The Hugging Face model whose weights a run began with.
+
+    Attributes:
+        name: Its name on the hub, or the absolute path of its folder.
+        revision: The hub's commit.
+        config: What its config.json held.
+        tokenizer: The one among its files, if there was one.
+    """
+
+    name: str
+    revision: str | None
+    config: dict[str, Any]
+    tokenizer: TokenizerRecord | None
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """The record that makes a folder a checkpoint.
 
@@ -129,6 +150,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         tokenizer: That of the training data, if it is known.
         numerics: How the model rounds.
         rates: The schedule of each optimizer. Release 0.1.0 did not store it.
+        origin: The pretrained model that the weights descend from, if any.
+        taken_over: Whether they descend from a run of Megatron's own loop, whose padding the recipe then keeps.
         files: Every other file of the checkpoint, by name.
     """
 
@@ -145,7 +168,22 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: TokenizerRecord | None = None
     numerics: Numerics = Numerics()
     rates: dict[str, Rates] | None = None
+    origin: Origin | None = None
+    taken_over: bool = False
     files: dict[str, FileRecord] = {}
+
+    def known_tokenizer(self) -> TokenizerRecord | None:
+        """A manifest that does not name the tokenizer names the corpora, whose sidecars may still be there."""
+        if self.tokenizer:
+            return self.tokenizer
+        data = self.history.plan.data
+        for source in data.sources if isinstance(data, BlendDescription) else [data]:
+            for corpus in corpora_of(source):
+                with suppress(CorpusError):
+                    sidecar = Sidecar.read(corpus.path)
+                    if sidecar and sidecar.tokenizer and sidecar.fingerprint == corpus.fingerprint:
+                        return sidecar.tokenizer
+        return self.origin.tokenizer if self.origin else None
 
     def write(self, checkpoint: Path) -> None:
         fields = msgspec.to_builtins(self)

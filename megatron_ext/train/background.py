@@ -56,7 +56,7 @@ class Task(Generic[T]):
         if any_stalled:
             with self._world.together():
                 if stalled:
-                    raise TrainingError(f"the run folder's file system has not answered for {minutes:g} minutes.")
+                    raise TrainingError(f"a file system or a download has not answered for {minutes:g} minutes.")
         return not any_running
 
     def result(self) -> T:

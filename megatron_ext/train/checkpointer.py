@@ -18,8 +18,8 @@ import msgspec
 from megatron_ext import installs
 from megatron_ext.corpus.reader import Corpus
 from megatron_ext.corpus.sidecar import TokenizerRecord
+from megatron_ext.distcp.data_files import WrittenFile
 from megatron_ext.errors import CorpusError, ResumeError, TrainingError
-from megatron_ext.mcore.checkpoint.data_files import WrittenFile
 from megatron_ext.mcore.checkpoint.writer import TensorSnapshot, TensorWriter
 from megatron_ext.mcore.model.architecture import architecture_of, numerics_of
 from megatron_ext.parallel import World, shared
@@ -217,6 +217,8 @@ class Checkpointer:
             tokenizer=self.tokenizer,
             numerics=numerics_of(state.chunks[0]),
             rates=state.rates,
+            origin=state.origin,
+            taken_over=state.taken_over,
         )
         return Snapshot(sharded, manifest)
 

@@ -6,17 +6,74 @@ It cannot disturb training: each step seeds its own random state, and a set has 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 
-from megatron_ext.loading.loaders import EvaluationSet
-from megatron_ext.mcore.model.chunks import set_training
-from megatron_ext.mcore.schedule.schedulers import Scheduler
+from megatron_ext.batch import BatchSchedule
+from megatron_ext.data.source import Source
+from megatron_ext.loading.loaders import EvaluationSet, build_loaders
+from megatron_ext.mcore.model import chunks
+from megatron_ext.mcore.model.chunks import Chunk, Model, set_training
+from megatron_ext.mcore.schedule.forward import ForwardStep
+from megatron_ext.mcore.schedule.schedulers import PipelineScheduler, Scheduler
+from megatron_ext.parallel import World
+from megatron_ext.plan import Plan
 from megatron_ext.runfolder import metrics
 from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.step.metric_sums import mean
 from megatron_ext.train.loggers import Logger
 from megatron_ext.train.results import Evaluation
 from megatron_ext.train.stopping import watchdog
+from megatron_ext.weights.pretrained import check_tokenizer
+
+_MICROBATCHES = 16  # in each batch of `evaluate`: enough to fill a pipeline, and few enough for the time-out
+
+
+def evaluate(world: World, model: Model, data: Source, *, forward_step: ForwardStep | None = None) -> Evaluation:
+    """The exact loss of a model: every token but each corpus's first is a label once. All ranks call this.
+
+    Args:
+        world: From `initialize`.
+        model: The chunks from `load_model`, `from_pretrained` or `build_gpt`.
+        data: A dataset or a blend. It gives the corpora, the sequence length and the masks; weights play no part.
+        forward_step: In Megatron's contract, in place of that of the GPT model.
+    """
+    batch_size = _MICROBATCHES * world.layout.batch_multiple(world.data_size)
+    return evaluate_sets(world, chunks.as_list(model), {"data": data}, forward_step, None, batch_size)["data"]
+
+
+def evaluate_sets(
+    world: World,
+    model: list[Chunk],
+    sets: Mapping[str, Source],
+    forward_step: ForwardStep | None,
+    batches: int | None,
+    batch_size: int,
+) -> dict[str, Evaluation]:
+    """Outside a run's own evaluations: on the first so many `batches` of each set, or with None on all of it."""
+    was_training = model[0].training
+    one_step = BatchSchedule.constant(world.layout.batch_multiple(world.data_size))
+    evaluations: dict[str, Evaluation] = {}
+    for name, data in sets.items():
+        with world.together():
+            plan = Plan(data, one_step, "1 steps", valid={name: data})  # loaders come from a plan
+            chunks.check_positions(model[0], data.seq_length)
+            check_tokenizer(chunks.tokenizer_of(model[0]), plan.corpora())
+        loaders = build_loaders(
+            world,
+            plan,
+            eval_iters=batches or 0,
+            eval_batch_size=batch_size,
+            full_validation=batches is None,
+            num_workers=0,
+            vocab_size=chunks.vocab_size(model[0]),
+            every_stage=forward_step is not None or bool(chunks.unwrap(model[0]).config.mtp_num_layers),
+        )
+        with closing(loaders):
+            evaluator = Evaluator(PipelineScheduler(world, model, forward_step), Logger(), lambda: True)
+            evaluations |= evaluator.evaluate(0, loaders.valid)
+    set_training(model, was_training)
+    return evaluations
 
 
 @dataclass

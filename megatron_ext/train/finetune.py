@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from megatron_ext.corpus.sidecar import Sidecar, TokenizerRecord
+from megatron_ext.corpus.sidecar import TokenizerRecord
 from megatron_ext.data.description import BlendDescription, CorpusDescription, DataDescription
-from megatron_ext.errors import CorpusError
 from megatron_ext.plan import Plan
 from megatron_ext.runfolder.architecture import FREE_IN_A_NEW_RUN, Architecture
 from megatron_ext.runfolder.differences import SourceDescription, corpora_of
@@ -25,7 +24,7 @@ def doubts(earlier: Manifest, model: Architecture, plan: Plan) -> Iterator[str]:
         if name in FREE_IN_A_NEW_RUN:
             yield f"the weights were trained with {name} {stored}, and go on with {running}."
 
-    old = _tokenizer_of(earlier)
+    old = earlier.known_tokenizer()
     new = tokenizer_of(plan)
     if old and new and old["digest"] != new["digest"]:
         yield (
@@ -48,20 +47,6 @@ def tokenizer_of(plan: Plan) -> TokenizerRecord | None:
     for corpus in plan.data.corpora().values():
         if corpus.pair.sidecar and corpus.pair.sidecar.tokenizer:
             return corpus.pair.sidecar.tokenizer
-    return None
-
-
-def _tokenizer_of(earlier: Manifest) -> TokenizerRecord | None:
-    """A manifest that does not name the tokenizer names the corpora, whose sidecars may still be there."""
-    if earlier.tokenizer:
-        return earlier.tokenizer
-    for corpus in _corpora_read(earlier.history.plan.data, earlier.consumed_samples):
-        try:
-            sidecar = Sidecar.read(corpus.path)
-        except CorpusError:
-            continue
-        if sidecar and sidecar.tokenizer and sidecar.fingerprint == corpus.fingerprint:
-            return sidecar.tokenizer
     return None
 
 

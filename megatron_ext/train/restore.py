@@ -11,6 +11,7 @@ from megatron_ext.mcore.model.architecture import architecture_of
 from megatron_ext.parallel import World
 from megatron_ext.runfolder.architecture import FREE_IN_A_NEW_RUN, Architecture
 from megatron_ext.runfolder.health import Health
+from megatron_ext.runfolder.manifest import Manifest
 from megatron_ext.train.start import Checkpoint
 from megatron_ext.train.state import TrainingState
 
@@ -32,6 +33,7 @@ def restore(world: World, state: TrainingState, checkpoint: Checkpoint, *, with_
             reader.load_optimizer(optimizer, state.chunks, manifest.optimizers[name])
         else:
             optimizer.reload_model_params()
+    _inherit(state, manifest)
     state.step = manifest.step
     state.consumed_samples = manifest.consumed_samples
     before = max(0, manifest.step - 1)
@@ -44,6 +46,7 @@ def restore_weights(world: World, state: TrainingState, checkpoint: Checkpoint) 
     TensorReader(world, checkpoint.path).load_weights(state.chunks)
     for optimizer in state.optimizers.values():
         optimizer.reload_model_params()  # in 16 bits, it trains fp32 copies
+    _inherit(state, checkpoint.manifest)
 
 
 def unrecorded_settings(stored: Architecture, running: Architecture) -> str | None:
@@ -55,6 +58,11 @@ def unrecorded_settings(stored: Architecture, running: Architecture) -> str | No
         "the checkpoint records only the model's main settings, so the others, such as the kind of routing, are taken "
         f"from this job: {listed or 'all at their defaults'}. Make sure that the run was trained with these."
     )
+
+
+def _inherit(state: TrainingState, manifest: Manifest) -> None:
+    state.origin = manifest.origin or state.origin
+    state.taken_over = manifest.taken_over
 
 
 def _check_architecture(state: TrainingState, checkpoint: Checkpoint, free: Collection[str] = ()) -> None:

@@ -17,19 +17,32 @@ from megatron_ext.mcore.schedule.schedulers import PipelineScheduler
 from megatron_ext.plan import Plan
 from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.runfolder.history import History
-from megatron_ext.runfolder.manifest import Rates
-from megatron_ext.train import agreement, finetune
+from megatron_ext.runfolder.manifest import Manifest, Rates
+from megatron_ext.train import agreement, finetune, takeover
 from megatron_ext.train.checkpointer import Checkpointer
 from megatron_ext.train.console import Console
 from megatron_ext.train.logger_group import LoggerGroup
 from megatron_ext.train.loggers import built_in_loggers
 from megatron_ext.train.restore import restore, restore_weights, unrecorded_settings
-from megatron_ext.train.start import Fresh, Resume, StartingPoint, WeightsOnly, starting_point
+from megatron_ext.train.start import Fresh, Resume, StartingPoint, StockWeights, TakeOver, WeightsOnly, starting_point
 from megatron_ext.train.state import TrainingState
 from megatron_ext.train.stepper import Stepper
+from megatron_ext.weights.pretrained import check_tokenizer
+from megatron_ext.weights.stock import StockCheckpoint
 
 if TYPE_CHECKING:
     from megatron_ext.train.trainer import Trainer
+
+_OPTIMIZER_BEGINS_ANEW = "the optimizer's state begins anew, as at every resume with --no-load-optim."
+
+
+def _progress_at(start: StartingPoint) -> Manifest | StockCheckpoint | None:
+    """Where the run stands, if it goes on and does not begin."""
+    if isinstance(start, Resume):
+        return start.checkpoint.manifest
+    if isinstance(start, TakeOver):
+        return start.stock
+    return None
 
 
 class Setup:
@@ -63,8 +76,8 @@ class Setup:
         chunks.check_replicas(self._world, self._state.chunks)
         self._state.rates = self._rates(start, plan)
         stepper = self._stepper(plan, history, self._loggers(plan, folder))
-        if isinstance(start, Resume):
-            self._compare_learning_rate(stepper.set_learning_rates(), start.checkpoint.manifest.next_lr)
+        if (progress := _progress_at(start)) and progress.next_lr is not None:
+            self._compare_learning_rate(stepper.set_learning_rates(), progress.next_lr)
 
         # Nothing can refuse the job any more, so write to its folder.
         checkpointer = None
@@ -91,6 +104,16 @@ class Setup:
         self._announce(plan)
         return stepper, checkpointer
 
+    def load_starting_weights(self) -> None:
+        """Give the model the weights that the run will begin with, and change nothing else of it. A collective."""
+        options = self._options
+        folder, load = (None if path is None else RunFolder(path) for path in (options.directory, options.load))
+        start = starting_point(self._world, folder, load, options.finetune, self._console)
+        if isinstance(start, Resume | WeightsOnly):
+            restore_weights(self._world, self._state, start.checkpoint)
+        elif isinstance(start, TakeOver | StockWeights):
+            takeover.restore_weights(self._world, self._state, start.stock, new_run=True)
+
     def _claim_folder(self) -> RunFolder | None:
         if self._options.directory is None:
             return None
@@ -106,6 +129,7 @@ class Setup:
         agreement.share_fingerprints(self._world, options.plan.corpora())
         with self._world.together():
             description = options.plan.description
+            check_tokenizer(chunks.tokenizer_of(self._state.chunks[0]), options.plan.corpora())
         settings = {
             "the layout": asdict(self._world.layout),
             "the learning-rate schedule": asdict(self._schedule),
@@ -133,6 +157,9 @@ class Setup:
         world = self._world
         plan = options.plan
         batch = world.layout.running_batch(plan.batch, world.data_size, options.decrease_batch_size_if_needed)
+        if isinstance(start, TakeOver):
+            allow_change = options.allow_plan_change
+            return takeover.history_of(world, start.stock, plan.description, batch, allow_change, self._console)
         if not isinstance(start, Resume):
             return History.begin(plan.description, batch)
         manifest = start.checkpoint.manifest
@@ -141,18 +168,20 @@ class Setup:
     def _plan_as_it_runs(self, history: History, start: StartingPoint) -> Plan:
         plan = history.applied_to(self._options.plan)
         consumed = 0
-        if isinstance(start, Resume):
-            manifest = start.checkpoint.manifest
-            consumed = manifest.consumed_samples
-            if manifest.step > plan.steps:
+        if progress := _progress_at(start):
+            consumed = progress.consumed_samples
+            if progress.step > plan.steps:
                 raise ResumeError(
-                    f"the run is at step {manifest.step}, past the plan's last step, {plan.steps}. Make it longer."
+                    f"the run is at step {progress.step}, past the plan's last step, {plan.steps}. Make it longer."
                 )
         self._world.layout.check_batch(plan.batch, self._world.data_size, consumed)
         return plan
 
     def _load(self, start: StartingPoint, plan: Plan) -> None:
         if isinstance(start, Fresh):
+            return
+        if isinstance(start, TakeOver | StockWeights):
+            self._load_stock(start)
             return
         state = self._state
         checkpoint = start.checkpoint
@@ -168,17 +197,32 @@ class Setup:
         else:
             restore(self._world, state, checkpoint, with_optimizers=self._options.load_optimizer)
             if not self._options.load_optimizer:
-                self._console.warning("the optimizer's state begins anew, as at every resume with --no-load-optim.")
+                self._console.warning(_OPTIMIZER_BEGINS_ANEW)
             self._console.info(f"Resumed from {checkpoint.path}: step {state.step}, {state.consumed_samples} samples")
+
+    def _load_stock(self, start: TakeOver | StockWeights) -> None:
+        state = self._state
+        path = start.stock.path
+        if isinstance(start, StockWeights):
+            takeover.restore_weights(self._world, state, start.stock, new_run=True)
+            self._console.info(f"A new run begins with the weights of {path}")
+            return
+        takeover.restore(self._world, state, start.stock, self._options.load_optimizer)
+        if not self._options.load_optimizer:
+            self._console.warning(_OPTIMIZER_BEGINS_ANEW)
+        self._console.info(f"Took over from {path}: step {state.step}, {state.consumed_samples} samples")
 
     def _rates(self, start: StartingPoint, plan: Plan) -> dict[str, Rates]:
         rates = {name: rates_of(self._schedule, plan, each) for name, each in self._state.optimizers.items()}
-        if not (self._options.use_checkpoint_schedule and isinstance(start, Resume)):
+        progress = _progress_at(start)
+        if not (self._options.use_checkpoint_schedule and progress):
             return rates
-        stored = start.checkpoint.manifest.rates
+        stored = progress.rates
         if stored is None:
             self._console.warning("the checkpoint does not record its schedule, so this job's is used.")
             return rates
+        if isinstance(stored, Rates):  # a stock run has one schedule
+            return dict.fromkeys(rates, stored)
         return {name: stored.get(name, own) for name, own in rates.items()}
 
     def _compare_learning_rate(self, rate: float, expected: float) -> None:

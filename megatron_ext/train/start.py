@@ -14,6 +14,7 @@ from megatron_ext.parallel import World
 from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.runfolder.manifest import DamagedError, Manifest
 from megatron_ext.train.console import Console
+from megatron_ext.weights.stock import StockCheckpoint
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,21 @@ class WeightsOnly:
     checkpoint: Checkpoint
 
 
-StartingPoint: TypeAlias = Fresh | Resume | WeightsOnly
+@dataclass(frozen=True)
+class TakeOver:
+    """Go on after the step of a checkpoint of Megatron's own loop, with all of its state."""
+
+    stock: StockCheckpoint
+
+
+@dataclass(frozen=True)
+class StockWeights:
+    """Begin at step 1, with the weights of such a checkpoint."""
+
+    stock: StockCheckpoint
+
+
+StartingPoint: TypeAlias = Fresh | Resume | WeightsOnly | TakeOver | StockWeights
 
 
 def starting_point(
@@ -66,12 +81,21 @@ def starting_point(
     if folder and _is_same(load.path, folder.path) and not finetune:
         console.info(f"{load.path} has no checkpoint yet, so the run begins at step 1")
         return Fresh()  # Megatron's scripts give one folder as both, from the first job on
+    if stock := world.from_rank_0(lambda: _stock_checkpoint_in(load)):
+        if finetune or stock.is_release:
+            return StockWeights(stock)
+        return TakeOver(stock)
     checkpoint = newest_whole(world, load, console)
     if checkpoint is None:
         raise ResumeError(f"there is no checkpoint to load in {load.path}.")
     if finetune:
         return WeightsOnly(checkpoint)
     return Resume(checkpoint)
+
+
+def _stock_checkpoint_in(folder: RunFolder) -> StockCheckpoint | None:
+    path = folder.megatrons_checkpoint()
+    return StockCheckpoint.read(path) if path else None
 
 
 def _is_same(first: Path, second: Path) -> bool:
@@ -98,7 +122,7 @@ def newest_whole(world: World, folder: RunFolder, console: Console) -> Checkpoin
     complaints: dict[Path, str] = {}
     for path in _candidates(world, folder):
         try:
-            return Checkpoint(path, _verified_manifest(world, path), tuple(complaints))
+            return Checkpoint(path, verified_manifest(world, path), tuple(complaints))
         except DamagedError as error:
             complaints[path] = f"the checkpoint {path} is damaged: {error}"
             console.warning(complaints[path])
@@ -117,14 +141,15 @@ def _candidates(world: World, folder: RunFolder) -> list[Path]:
 def _checkpoints_in(folder: RunFolder) -> list[Path]:
     if folder.is_megatrons():
         raise ResumeError(
-            f"{folder.path} holds checkpoints of Megatron's own loop. Go on with that script and adapt()."
+            f"{folder.path} holds checkpoints of Megatron's own loop. To take that run over, load it (--load), and "
+            "save to another folder (--save)."
         )
     if folder.is_one_checkpoint():
         return [folder.path]
     return folder.checkpoints()
 
 
-def _verified_manifest(world: World, path: Path) -> Manifest:
+def verified_manifest(world: World, path: Path) -> Manifest:
     """The checkpoint's manifest, once the ranks have shared out its files and checked them. Else a `DamagedError`."""
     manifest = world.from_rank_0(lambda: Manifest.read(path))
     damage = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from megatron_ext.mcore.model.chunks import Chunk
 from megatron_ext.mcore.optim.optimizer import MegatronOptimizer
 from megatron_ext.runfolder.health import Health
-from megatron_ext.runfolder.manifest import Rates
+from megatron_ext.runfolder.manifest import Origin, Rates
 from megatron_ext.step.policy import StepPolicy
 
 
@@ -22,6 +22,8 @@ class TrainingState:
         consumed_samples: The samples of the steps up to there.
         health: What the steps so far have shown of the weights.
         rates: Each optimizer's schedule.
+        origin: The Hugging Face model that the weights descend from.
+        taken_over: Whether they descend from a run of Megatron's own loop.
     """
 
     chunks: list[Chunk]
@@ -31,3 +33,5 @@ class TrainingState:
     consumed_samples: int = 0
     health: Health = field(default_factory=Health)
     rates: dict[str, Rates] = field(default_factory=dict)
+    origin: Origin | None = None
+    taken_over: bool = False

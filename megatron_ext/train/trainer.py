@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass
 
 from megatron_ext import signals
+from megatron_ext.data.source import Source
 from megatron_ext.errors import ConfigError, TrainingError, whole
 from megatron_ext.files import StrPath, local_path
 from megatron_ext.loading.loaders import EvaluationSet
@@ -22,9 +23,9 @@ from megatron_ext.step.policy import StepPolicy, TooManySkipsError, by_name
 from megatron_ext.train import divergence
 from megatron_ext.train.checkpointer import Checkpointer
 from megatron_ext.train.console import Console
-from megatron_ext.train.evaluation import Evaluator
+from megatron_ext.train.evaluation import Evaluator, evaluate_sets
 from megatron_ext.train.loggers import Logger
-from megatron_ext.train.results import StepResult
+from megatron_ext.train.results import Evaluation, StepResult
 from megatron_ext.train.setup import Setup
 from megatron_ext.train.state import TrainingState
 from megatron_ext.train.stepper import Stepper
@@ -42,7 +43,8 @@ class Trainer:
         model: The chunks from `build_gpt`, or your own in Megatron's `DistributedDataParallel`.
         optimizer: From `build_optimizer`, or several of those by name.
         directory: The run folder, for checkpoints and logs. The run resumes from its newest whole checkpoint.
-        load: Another run folder, or one checkpoint. It is used while `directory` has none.
+        load: Another run folder or one checkpoint, ours or of Megatron's own loop. It is
+            used while `directory` has none.
         finetune: Take only the weights from `load`, and begin at step 1. The plan and the rope base may differ.
         lr_schedule: Warm-up and decay. Without one, the rate is constant.
         policy: When to clip and skip; with several optimizers, one for each by name. Without a `clip_norm`, the
@@ -154,6 +156,24 @@ class Trainer:
         if self._checkpointer is None:
             raise ConfigError("saving needs a directory, and a run that has begun.")
         self._save(self._checkpointer)
+
+    def evaluate(self, sets: Mapping[str, Source] | None = None) -> dict[str, Evaluation]:
+        """Evaluate now: before the loop, inside it or after it. All ranks call this. The results are not logged.
+
+        Args:
+            sets: Datasets by name. By default, the plan's validation sets. `eval_iters` and `full_validation` apply.
+
+        Returns:
+            The result for each name. Before the loop, it is that of the weights that the run will begin with.
+        """
+        sets = self.plan.valid if sets is None else sets
+        if not sets or not (self.eval_iters or self.full_validation):
+            raise ConfigError("an evaluation needs a validation set, and eval_iters above 0 or full_validation.")
+        if self._step_at_start is None:
+            Setup(self, self._state, self._console, ExitStack()).load_starting_weights()
+        batches = None if self.full_validation else self.eval_iters
+        batch_size = self.eval_batch_size or self.plan.batch.final_size
+        return evaluate_sets(self.world, self._state.chunks, sets, self.forward_step, batches, batch_size)
 
     def restore(self) -> None:
         """Go back to the newest checkpoint, in the same processes. All ranks call this, from inside the loop."""
@@ -353,4 +373,4 @@ class Trainer:
             (self.policy,) = policies.values()
         elif self.policy is not None:
             self.policy = policies
-        return TrainingState(model, named, policies)
+        return TrainingState(model, named, policies, origin=chunks.origin_of(model[0]))

@@ -12,9 +12,9 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedStateDict, ShardedTensor, ShardedTensorFactory
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
+from megatron_ext.distcp.pieces import Piece
 from megatron_ext.errors import ConfigError
-from megatron_ext.mcore.checkpoint.pieces import Piece
-from megatron_ext.mcore.checkpoint.state import LiveState
+from megatron_ext.mcore.checkpoint.state import LiveState, piece_of
 
 
 class _Part(NamedTuple):
@@ -60,12 +60,12 @@ def own_ranges(member: DistributedOptimizer, weights: ShardedStateDict) -> LiveS
 def _parts_of(entry: ShardedTensor | ShardedTensorFactory) -> list[_Part]:
     """Empty unless the entry is stored as runs of its own elements, as SwiGLU's two halves are."""
     if isinstance(entry, ShardedTensor):
-        return [_Part(0, Piece.of(entry))]
+        return [_Part(0, piece_of(entry))]
     stand_in = torch.empty(entry.data.shape, device="meta")
     shards = list(nested_values([replace(entry, data=stand_in).build()]))
     if not all(shard.data._base is stand_in and shard.data.is_contiguous() for shard in shards):
         return []
-    return [_Part(shard.data.storage_offset(), Piece.of(shard)) for shard in shards]
+    return [_Part(shard.data.storage_offset(), piece_of(shard)) for shard in shards]
 
 
 def _cut(parts: list[_Part], first: int, values: torch.Tensor, prefix: str) -> list[Piece]:

@@ -13,11 +13,13 @@ from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
 from megatron_ext.mcore.checkpoint.distributed_state import own_ranges
 from megatron_ext.mcore.checkpoint.state import LiveState, state_of, without_warnings
+from megatron_ext.mcore.model.architecture import as_setting
 from megatron_ext.mcore.model.chunks import Chunk, checkpoint_metadata, sharded_weights
 from megatron_ext.mcore.optim import main_weights
 from megatron_ext.mcore.optim.optimizer import members
 from megatron_ext.mcore.runtime.workarounds.optimizers import fill_adam_state, is_torch_adam
 from megatron_ext.parallel import World
+from megatron_ext.runfolder.architecture import Setting
 from megatron_ext.runfolder.manifest import OptimizerCounters
 
 
@@ -28,7 +30,7 @@ def active_members(optimizer: MegatronOptimizer) -> list[MegatronOptimizer]:
 
 def state_of_member(member: MegatronOptimizer, chunks: list[Chunk], stacked: bool, *, loading: bool) -> LiveState:
     """The member's state, which is created first if it has not stepped yet."""
-    _create_state(member, loading)
+    create_state(member, loading=loading)
     with without_warnings():
         weights = {number: sharded_weights(chunk, stacked) for number, chunk in enumerate(chunks)}
         if isinstance(member, DistributedOptimizer) and (state := own_ranges(member, weights)):
@@ -37,7 +39,8 @@ def state_of_member(member: MegatronOptimizer, chunks: list[Chunk], stacked: boo
     return state_of(sharded, member.load_state_dict)
 
 
-def _create_state(member: MegatronOptimizer, loading: bool) -> None:
+def create_state(member: MegatronOptimizer, *, loading: bool) -> None:
+    """Give it the state that it would have only after its first step."""
     fill_adam_state(member.optimizer)
     if member.init_state_fn is None:
         member.init_state_fn = _fill_momentum
@@ -59,7 +62,18 @@ def counters_of(world: World, optimizer: MegatronOptimizer, chunks: list[Chunk])
     owned = sum(map(_parameter_count, members(optimizer)))
     leaves_some_out = owned < sum(1 for chunk in chunks for _ in chunk.parameters())
     updates, has_gaps = world.maximum([max(steps, default=0.0), float(leaves_some_out)])
-    return OptimizerCounters(updates=int(updates), loss_scale=_loss_scale(optimizer), stacked=not has_gaps)
+    groups = [_settings_of_groups(member) for member in members(optimizer)]
+    return OptimizerCounters(int(updates), _loss_scale(optimizer), stacked=not has_gaps, groups=groups)
+
+
+def _settings_of_groups(member: MegatronOptimizer) -> list[dict[str, Setting]]:
+    """Every rank has all groups, even those in which it has no parameter."""
+    if getattr(member, "optimizer", None) is None:
+        return []
+    return [
+        {name: as_setting(value) for name, value in group.items() if name not in ("params", "step")}
+        for group in member.optimizer.param_groups
+    ]
 
 
 def restore_counters(world: World, member: MegatronOptimizer, counters: OptimizerCounters) -> None:

@@ -4,8 +4,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
+from megatron_ext.distcp.pieces import Box
 from megatron_ext.errors import ConfigError
-from megatron_ext.mcore.checkpoint.pieces import Box
 
 
 def share_out(held: Sequence[Sequence[Box]], evenly: bool = True) -> list[list[int]]:

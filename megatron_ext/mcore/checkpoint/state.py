@@ -19,7 +19,7 @@ from megatron.core.dist_checkpointing.mapping import (
 )
 from megatron.core.dist_checkpointing.utils import force_all_tensors_to_non_fp8
 
-from megatron_ext.mcore.checkpoint.pieces import Piece
+from megatron_ext.distcp.pieces import Piece
 from megatron_ext.mcore.model.chunks import Chunk, sharded_weights, unwrap
 
 
@@ -36,6 +36,13 @@ class LiveState:
     pieces: list[Piece]
     accept: Callable[[], None]
     objects: dict[str, bytes] = field(default_factory=dict)
+
+
+def piece_of(shard: ShardedTensor) -> Piece:
+    """From Megatron's description. The last part of a replica's id counts the data-parallel replicas."""
+    data = shard.data.detach()[(None,) * shard.prepend_axis_num]
+    is_copy = isinstance(shard.replica_id, tuple) and any(shard.replica_id[:-1])
+    return Piece(shard.key, tuple(shard.global_shape), tuple(shard.global_offset), data, is_copy)
 
 
 def state_of_chunk(chunk: Chunk) -> LiveState:
@@ -59,9 +66,9 @@ def state_of(sharded: ShardedStateDict, load: Callable[[StateDict], None]) -> Li
     for entry in nested_values(sharded):
         if isinstance(entry, ShardedTensorFactory):  # such as SwiGLU's matrix, which is two in a checkpoint
             built[id(entry)] = entry.build()
-            pieces += [Piece.of(shard) for shard in nested_values([built[id(entry)]])]
+            pieces += [piece_of(shard) for shard in nested_values([built[id(entry)]])]
         elif isinstance(entry, ShardedTensor):
-            pieces.append(Piece.of(entry))
+            pieces.append(piece_of(entry))
         elif isinstance(entry, ShardedObject) and is_main_replica(entry.replica_id):
             objects[entry.unique_key] = pickled([entry.data])
 

@@ -8,12 +8,13 @@ from pathlib import Path
 import torch
 from megatron.core.optimizer import MegatronOptimizer
 
-from megatron_ext.mcore.checkpoint import optimizer_state, table_of_contents
-from megatron_ext.mcore.checkpoint.data_files import WrittenFile, write_file
-from megatron_ext.mcore.checkpoint.pieces import Box
+from megatron_ext.distcp import table_of_contents
+from megatron_ext.distcp.data_files import WrittenFile, write_file
+from megatron_ext.distcp.pieces import Box
+from megatron_ext.distcp.table_of_contents import Place
+from megatron_ext.mcore.checkpoint import optimizer_state
 from megatron_ext.mcore.checkpoint.shares import share_out
 from megatron_ext.mcore.checkpoint.state import pickled, state_of_chunk
-from megatron_ext.mcore.checkpoint.table_of_contents import Place
 from megatron_ext.mcore.model.chunks import Chunk, gather_weights
 from megatron_ext.parallel import World
 from megatron_ext.runfolder.manifest import FileRecord, OptimizerCounters

@@ -1,13 +1,16 @@
-"""Reading the `Architecture` off a model."""
+"""Reading the `Architecture` off a model, and building a model from one."""
 
 import dataclasses
 import enum
 import re
+from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 import torch
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
+from megatron_ext.errors import ConfigError
 from megatron_ext.mcore.model.chunks import Chunk, unwrap
 from megatron_ext.runfolder.architecture import Architecture, Setting
 from megatron_ext.runfolder.manifest import Numerics
@@ -39,6 +42,7 @@ FREE_TO_CHANGE = {
     "hooks and logs": r".*_func|timers|test_mode|.*logg.*|log_.*|.*inference.*|_.*|hetereogenous_dist_checkpoint",
 }
 _FREE = re.compile("|".join(FREE_TO_CHANGE.values()))
+_OTHER_MODELS = re.compile("(mup|mamba|dsa|csa|gdn|gdp|linear|mrope)_")  # a GPT script has these flags, to no effect
 
 
 def architecture_of(chunk: Chunk) -> Architecture:
@@ -56,11 +60,12 @@ def architecture_of(chunk: Chunk) -> Architecture:
         "rotary_scaling": getattr(model, "rotary_scaling", None),
         "activation_func": getattr(config.activation_func, "__name__", None),
         "gelu_form": _gelu_form(config),
+        "padding_is_masked": getattr(model, "padding_is_masked", False),
     }
     settings: dict[str, Any] = {}
     for name in Architecture.__struct_fields__:
-        settings[name] = _as_setting(of_model.get(name, getattr(config, name, None)))
-    settings["further_settings"] = _further_settings(config)
+        settings[name] = as_setting(of_model.get(name, getattr(config, name, None)))
+    settings["further_settings"] = _further_settings(vars(config), type(config))
     return Architecture(**settings)
 
 
@@ -74,13 +79,39 @@ def _gelu_form(config: TransformerConfig) -> str | None:
     return "tanh" if config.bias_activation_fusion else "erf"
 
 
-def _further_settings(config: TransformerConfig) -> dict[str, Setting]:
+def gpt_keywords(model: Architecture) -> dict[str, Any]:
+    """The arguments with which `build_gpt` builds this model. None of its settings may be unset."""
+    keywords = msgspec.structs.asdict(model.without_idle())
+    if None in (model.vocab_size, model.position_embedding_type):
+        raise ConfigError("the checkpoint holds a model of the script's own, which only that script can build.")
+    keywords |= keywords.pop("further_settings")
+    keywords |= {
+        "make_vocab_size_divisible_by": keywords["vocab_size"],
+        "vocab_size": keywords.pop("unpadded_vocab_size"),
+        "mask_vocab_padding": keywords.pop("padding_is_masked"),
+        "untie_embeddings_and_output_weights": not keywords.pop("share_embeddings_and_output_weights"),
+        "rope_scaling_factor": keywords.pop("rotary_scaling") or None,
+        "bias_activation_fusion": keywords.pop("gelu_form") == "tanh",
+        "ffn_hidden_size": model.ffn_hidden_size,
+    }
+    if keywords.get("window_size"):
+        keywords["window_size"] = tuple(keywords["window_size"])
+    return keywords
+
+
+def further_settings_in_flags(flags: Mapping[str, Any]) -> dict[str, Setting]:
+    """`Architecture.further_settings` for the parsed flags of a stock script, which may be of another version."""
+    kind = MLATransformerConfig if flags.get("multi_latent_attention") else TransformerConfig
+    return _further_settings({name: value for name, value in flags.items() if not _OTHER_MODELS.match(name)}, kind)
+
+
+def _further_settings(values: Mapping[str, Any], kind: Any) -> dict[str, Setting]:
     settings = {}
-    for field in dataclasses.fields(config):
+    for field in dataclasses.fields(kind):
         if field.name in Architecture.__struct_fields__ or _FREE.fullmatch(field.name):
             continue
-        value = _as_setting(getattr(config, field.name))
-        if value != _as_setting(_default_of(field)) and not _is_auxiliary_loss(field.name, value):
+        value = as_setting(values.get(field.name, _default_of(field)))
+        if value != as_setting(_default_of(field)) and not _is_auxiliary_loss(field.name, value):
             settings[field.name] = value
     return settings
 
@@ -99,7 +130,7 @@ def _is_auxiliary_loss(name: str, value: Setting) -> bool:
     return all(kind == "none" or str(kind).endswith("aux_loss") for kind in kinds)
 
 
-def _as_setting(value: object) -> Setting:
+def as_setting(value: object) -> Setting:
     """The value as it comes back from JSON."""
     if isinstance(value, list | tuple):
         return [_as_scalar(item) for item in value]

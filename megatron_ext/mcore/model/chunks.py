@@ -13,8 +13,10 @@ from megatron.core.dist_checkpointing.mapping import ShardedStateDict, is_main_r
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.transformer.module import Float16Module, MegatronModule
 
+from megatron_ext.corpus.sidecar import TokenizerRecord
 from megatron_ext.errors import ConfigError
 from megatron_ext.parallel import World
+from megatron_ext.runfolder.manifest import Origin
 
 Chunk: TypeAlias = MegatronModule
 """This rank's part of one virtual stage, bare or wrapped."""
@@ -177,3 +179,13 @@ def replicas_are_identical(world: World, chunks: list[Chunk]) -> bool:
         dist.all_reduce(bounds, dist.ReduceOp.MAX, group)
         differ |= bool(bounds.sum())
     return not world.any_rank(differ)
+
+
+def origin_of(chunk: Chunk) -> Origin | None:
+    """The Hugging Face model that it was loaded from, directly or through a checkpoint."""
+    return getattr(unwrap(chunk), "weights_origin", None)
+
+
+def tokenizer_of(chunk: Chunk) -> TokenizerRecord | None:
+    """That of the weights that it was built with, if it is known."""
+    return getattr(unwrap(chunk), "weights_tokenizer", None)

@@ -30,7 +30,13 @@ _UNEVEN_PIPELINES = (
 )
 # The values that a field may be given by name, as they are by flags.
 _BY_NAME: dict[str, Mapping[str, object]] = {
-    "activation_func": {"squared_relu": activations.squared_relu, "quick_gelu": quick_gelu},
+    "activation_func": {
+        "squared_relu": activations.squared_relu,
+        "quick_gelu": quick_gelu,
+        "gelu": torch.nn.functional.gelu,
+        "silu": torch.nn.functional.silu,
+        "relu": torch.nn.functional.relu,
+    },
     "attention_backend": AttnBackend.__members__,
 }
 

@@ -1,6 +1,7 @@
 """`build_gpt`: Megatron's GPT model for this rank, wrapped in Megatron's DDP."""
 
 import inspect
+from functools import partial
 from typing import Any, Literal, get_args
 
 import torch
@@ -15,7 +16,7 @@ from megatron_ext.mcore.arguments import Need
 from megatron_ext.mcore.model.chunks import Chunk, sharded_weights
 from megatron_ext.mcore.model.config import Fields, make_config
 from megatron_ext.mcore.model.initial_weights import draw_weights
-from megatron_ext.mcore.model.wrappers import make_ddp_config, wrap
+from megatron_ext.mcore.model.wrappers import in_its_precision, make_ddp_config, wrap
 from megatron_ext.mcore.runtime import backend as backends
 from megatron_ext.options import Range
 from megatron_ext.parallel import World
@@ -46,6 +47,8 @@ def build_gpt(
     backend: Literal["auto", "te", "local"] = "auto",
     seed: int = 1234,
     ddp_config: Fields | None = None,
+    mask_vocab_padding: bool = False,
+    forward_only: bool = False,
     **transformer_config: Any,
 ) -> list[Chunk]:
     """Build this rank's part of a GPT, Llama-style or MoE model.
@@ -72,11 +75,13 @@ def build_gpt(
         backend: Whose layers to use. "auto" takes Transformer Engine's if it imports.
         seed: Decides the initial weights, unless you give an `init_method` of your own.
         ddp_config: Further fields of Megatron's `DistributedDataParallelConfig`, such as `bucket_size`.
+        mask_vocab_padding: Give the vocabulary's padding no probability. In Megatron, it takes part in the softmax.
+        forward_only: Leave out the wrapper for data parallelism, and with it the memory for gradients.
         **transformer_config: Further fields of Megatron's `TransformerConfig`, such as `bf16` or `num_moe_experts`, and
             with `multi_latent_attention`, of its `MLATransformerConfig`.
 
     Returns:
-        One chunk for each virtual pipeline stage, each in Megatron's `DistributedDataParallel`.
+        One chunk for each virtual pipeline stage, each in Megatron's `DistributedDataParallel` unless `forward_only`.
     """
     layout = world.layout
     one_of("position_embedding_type", position_embedding_type, get_args(Positions))
@@ -125,11 +130,17 @@ def build_gpt(
         # Megatron's model keeps neither of these two, and the architecture needs them.
         model.unpadded_vocab_size = vocab_size
         model.rotary_scaling = rope_scaling_factor or False
+        model.padding_is_masked = mask_vocab_padding and padded_vocab_size > vocab_size
+        if model.padding_is_masked and hasattr(model, "output_layer"):
+            model.output_layer.register_forward_hook(partial(_mask_padding, model, world.tensor_rank))
         if not _OWN_INITIALISATION & transformer_config.keys():
             draw_weights(model, seed)
         if world.tensor_rank:
             _mark_shards(model)
-        chunks.append(wrap(model, wrapping, is_first_chunk=stage == 0))
+        chunk = in_its_precision(model)
+        if not forward_only:
+            chunk = wrap(chunk, wrapping, is_first_chunk=stage == 0)
+        chunks.append(chunk)
     return chunks
 
 
@@ -140,6 +151,15 @@ def _pad_vocabulary(vocab_size: int, multiple: int, tensor_size: int) -> int:
     name = "the padded vocabulary (see make_vocab_size_divisible_by)"
     check_multiple(padded, name, tensor_size, "the tensor-parallel size")
     return padded
+
+
+def _mask_padding(
+    model: GPTModel, tensor_rank: int, _layer: object, _inputs: object, output: tuple[torch.Tensor, ...]
+) -> None:
+    """A hook on the output layer. A logit this low gets no gradient either, so autograd need not know of it."""
+    logits = output[0].detach()
+    first_column = 0 if logits.shape[-1] == model.vocab_size else tensor_rank * logits.shape[-1]
+    logits[..., max(0, model.unpadded_vocab_size - first_column) :] = torch.finfo(logits.dtype).min / 2
 
 
 def _check_rope(

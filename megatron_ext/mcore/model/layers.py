@@ -12,6 +12,7 @@ from megatron.core import tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.utils import is_layer_window_attention
 from torch.nn import functional
 
 from megatron_ext import installs
@@ -46,7 +47,7 @@ def _document_lengths(params: PackedSeqParams) -> list[int]:
 
 
 class Attention(torch.nn.Module):
-    """Causal attention through torch's fused kernels, with grouped queries. It has no weights.
+    """Causal attention through torch's fused kernels, with grouped queries and a sliding window. It has no weights.
 
     It takes the place of Megatron's `DotProductAttention`, and so accepts that class's arguments.
     """
@@ -56,11 +57,11 @@ class Attention(torch.nn.Module):
         config: TransformerConfig,
         attention_dropout: float | None = None,
         softmax_scale: float | None = None,
+        layer_number: int = 1,
         **_: object,
     ) -> None:
         super().__init__()
         supported = {
-            "window_size": None,
             "softmax_type": "vanilla",
             "attn_logit_softcapping": None,
         }
@@ -72,6 +73,9 @@ class Attention(torch.nn.Module):
         self.config = config
         self.scale = softmax_scale
         self.dropout: float = attention_dropout
+        self.window: int | None = None  # how many keys before its own a query sees
+        if is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number):
+            self.window = config.window_size[0] if config.window_size[0] >= 0 else None
 
     def forward(
         self,
@@ -95,13 +99,13 @@ class Attention(torch.nn.Module):
             dropout = self.dropout
         with self._random_stream(dropout):
             if self.config.context_parallel_size > 1:
-                return varlen.attend_across_ranks(query, key, value, attention_mask, dropout, self.scale)
+                return varlen.attend_across_ranks(query, key, value, attention_mask, dropout, self.scale, self.window)
             if packed_seq_params is None:
                 return self._attend(query, key, value, attention_mask, dropout)
             if query.is_cuda:
                 lengths = _document_lengths(packed_seq_params)
                 side = varlen.Side(packed_seq_params.cu_seqlens_q, lengths)
-                return varlen.attend(query, key, value, side, side, dropout, self.scale).flatten(1)
+                return varlen.attend(query, key, value, side, side, dropout, self.scale, self.window).flatten(1)
             return self._attend_by_document(query, key, value, _document_lengths(packed_seq_params), dropout)
 
     def _random_stream(self, dropout: float) -> AbstractContextManager[None]:
@@ -124,6 +128,10 @@ class Attention(torch.nn.Module):
     def _attend(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, dropout: float
     ) -> torch.Tensor:
+        if self.window is not None and len(key) > self.window + 1:
+            if mask is None:
+                return self._attend_in_window(query, key, value, dropout)
+            mask = mask | torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril(-self.window - 1)
         if dropout and mask is None and not query.is_cuda:
             return _attend_in_bands(query, key, value, dropout, self.scale)
         heads_in_group = query.shape[2] // key.shape[2]
@@ -147,6 +155,16 @@ class Attention(torch.nn.Module):
         )
         return output.permute(2, 0, 1, 3).flatten(2)
 
+    def _attend_in_window(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout: float
+    ) -> torch.Tensor:
+        """Only the kernels for documents take a window, so each row becomes a document."""
+        length, rows = query.shape[:2]
+        side = varlen.Side.of([length] * rows, query.device)
+        query, key, value = (each.transpose(0, 1).flatten(0, 1) for each in (query, key, value))
+        output = varlen.attend(query, key, value, side, side, dropout, self.scale, self.window)
+        return output.reshape(rows, length, -1).transpose(0, 1).contiguous()
+
 
 @functools.cache
 def with_documents(attention_class: type[torch.nn.Module]) -> type[torch.nn.Module]:
@@ -158,7 +176,9 @@ def with_documents(attention_class: type[torch.nn.Module]) -> type[torch.nn.Modu
     class AttentionWithDocuments(attention_class):  # type: ignore[valid-type,misc]
         def __init__(self, config: TransformerConfig, *args: Any, **kwargs: Any) -> None:
             super().__init__(config, *args, **kwargs)
-            self._make_ours = functools.partial(Attention, config, softmax_scale=kwargs.get("softmax_scale"))
+            self._make_ours = functools.partial(
+                Attention, config, softmax_scale=kwargs.get("softmax_scale"), layer_number=kwargs.get("layer_number", 1)
+            )
 
         def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
             query, key, value, mask = args[:4]

@@ -39,22 +39,28 @@ def attend(
     keys: Side,
     dropout: float,
     scale: float | None,
+    window: int | None = None,
 ) -> torch.Tensor:
-    """All tensors are [token, head, width]. A document's queries are those of its last keys."""
+    """All tensors are [token, head, width]. A document's queries are those of its last keys.
+
+    With a `window`, a query sees its own key and so many before it.
+    """
     if query.device.type == "cpu":
         parts = zip(query.split(queries.lengths), key.split(keys.lengths), value.split(keys.lengths), strict=True)
-        return torch.cat([_attend_to_one(*part, dropout, scale) for part in parts])
+        return torch.cat([_attend_to_one(*part, dropout, scale, window) for part in parts])
     sizes = (queries.ends, keys.ends, max(queries.lengths), max(keys.lengths))
     if _flash_can_take(query, value):
+        limits = {} if window is None else {"window_size_left": window, "window_size_right": 0}
         outputs: tuple[torch.Tensor, ...] = torch.ops.aten._flash_attention_forward(
-            query, key, value, *sizes, dropout, True, False, scale=scale
+            query, key, value, *sizes, dropout, True, False, scale=scale, **limits
         )
         return outputs[0]
     heads_in_group = query.shape[1] // key.shape[1]
     key = key.repeat_interleave(heads_in_group, 1)
     value = value.repeat_interleave(heads_in_group, 1)
+    limits = {} if window is None else {"window_size": window + 1}  # this kernel counts the own key too
     outputs = torch.ops.aten._efficient_attention_forward(
-        query[None], key[None], value[None], None, *sizes, dropout, _CAUSAL_FROM_THE_END, True, scale=scale
+        query[None], key[None], value[None], None, *sizes, dropout, _CAUSAL_FROM_THE_END, True, scale=scale, **limits
     )
     return torch.squeeze(outputs[0], 0)
 
@@ -66,9 +72,11 @@ def _flash_can_take(query: torch.Tensor, value: torch.Tensor) -> bool:
 
 
 def _attend_to_one(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout: float, scale: float | None
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout: float, scale: float | None, window: int | None
 ) -> torch.Tensor:
     may_look = torch.ones(len(query), len(key), dtype=torch.bool).tril(len(key) - len(query))
+    if window is not None:
+        may_look = may_look.triu(len(key) - len(query) - window)
     heads_first = [each.transpose(0, 1)[None] for each in (query, key, value)]
     output = functional.scaled_dot_product_attention(
         heads_first[0], heads_first[1], heads_first[2], may_look, dropout, scale=scale, enable_gqa=True
@@ -88,6 +96,7 @@ def attend_across_ranks(
     ends: torch.Tensor | None,
     dropout: float,
     scale: float | None,
+    window: int | None = None,
 ) -> torch.Tensor:
     """Each rank has two pieces of each row, as [position, row, head, width], and gathers all keys and values.
 
@@ -127,6 +136,7 @@ def attend_across_ranks(
             Side.of(key_lengths, query.device),
             dropout,
             scale,
+            window,
         )
         outputs.append(output.reshape(rows, piece, -1).transpose(0, 1))
     return torch.cat(outputs)

@@ -29,11 +29,16 @@ def make_ddp_config(layout: Layout, switches: Fields, given: Fields) -> Distribu
         raise ConfigError(f"Megatron refuses the settings in ddp_config: {error}") from None
 
 
+def in_its_precision(model: Chunk) -> Chunk:
+    """In the wrapper for 16-bit floats, if its configuration asks for them."""
+    if model.config.fp16 or model.config.bf16:
+        return Float16Module(model.config, model)
+    return model
+
+
 def wrap(model: Chunk, ddp_config: DistributedDataParallelConfig, is_first_chunk: bool) -> Chunk:
     """All replicas then have the weights of the first."""
     config = model.config
-    if config.fp16 or config.bf16:
-        model = Float16Module(config, model)
     own_config = dataclasses.replace(ddp_config)  # the wrapper writes its bucket size into it
     if buckets := getattr(own_config, "num_buckets", None):
         own_config.bucket_size = sum(parameter.numel() for parameter in model.parameters()) // buckets

@@ -27,6 +27,7 @@ _IDLE_NOTES = (
     "full scope is deprecated",
     "GPTModel (IS DEPRECATED|was called without)",
     "MimoModelConfig is experimental",
+    "SequentialMLP is deprecated",
     "full_param_layout not provided",
     r"without metadata\['checkpoint_version'\]",
 )

@@ -15,7 +15,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from megatron_ext.mcore.model import chunks
 from megatron_ext.mcore.model.chunks import Chunk
-from megatron_ext.mcore.model.wrappers import wrap
+from megatron_ext.mcore.model.wrappers import in_its_precision, wrap
 from megatron_ext.mcore.optim.optimizer import build_optimizer
 from megatron_ext.mcore.schedule.loss_result import LossFunction, LossTuple
 from megatron_ext.parallel import World
@@ -50,7 +50,7 @@ class BareLoop:
             share_embeddings_and_output_weights=ours.share_embeddings_and_output_weights,
             position_embedding_type=ours.position_embedding_type,
         )
-        wrapped = wrap(theirs.to(world.device), chunk.ddp_config, is_first_chunk=True)
+        wrapped = wrap(in_its_precision(theirs.to(world.device)), chunk.ddp_config, is_first_chunk=True)
         tokens = torch.randint(ours.vocab_size, (world.layout.micro_batch_size, seq_length), device=world.device)
         return cls(wrapped, build_optimizer(wrapped, lr=1e-4), tokens, num_microbatches)
 

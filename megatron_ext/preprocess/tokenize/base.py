@@ -115,6 +115,10 @@ class Tokenizer(ABC):
     def token_text(self, token: int) -> str | None:
         """A token as the vocabulary spells it. None if no token has this id."""
 
+    @abstractmethod
+    def as_json(self) -> bytes:
+        """A tokenizer.json that gives the same ids."""
+
     def show(self, token: int) -> str:
         """An id with its text, for messages."""
         text = self.token_text(token)

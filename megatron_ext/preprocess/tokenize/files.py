@@ -85,11 +85,16 @@ def gpt2_json(vocab_file: Path, merge_file: Path, *, match_end_token: bool) -> b
         lines = [line.decode() for line in read_bytes(merge_file).splitlines()]
     except ValueError as error:
         raise ConfigError(f"{vocab_file} and {merge_file} are not a GPT-2 vocabulary and its merges: {error}") from None
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
     merges = [line for line in lines if line.strip() and not line.startswith("#version")]
     added_tokens = []
     if match_end_token and _GPT2_END_TOKEN in vocab:
         added_tokens.append(AddedToken(vocab[_GPT2_END_TOKEN], _GPT2_END_TOKEN, special=True))
+    return byte_level_json(vocab, merges, added_tokens)
+
+
+def byte_level_json(vocab: dict[str, int], merges: list[str], added_tokens: list[AddedToken]) -> bytes:
+    """A tokenizer.json that splits text as GPT-2 does."""
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
     return msgspec.json.encode(
         {
             "version": "1.0",

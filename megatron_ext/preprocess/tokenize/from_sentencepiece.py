@@ -74,6 +74,11 @@ def convert(path: Path, settings: FolderSettings) -> Conversion:
     return Conversion(tokenizer_json, _ids(proto), replace(settings, fallback_extra=matched), doubts)
 
 
+def standing_alone(path: Path) -> bytes:
+    """The tokenizer.json for a model that is used without settings, so that nothing is added to a text."""
+    return msgspec.json.encode({"version": "1.0", "added_tokens": [], **_plain(_read(path), FolderSettings())})
+
+
 def _read(path: Path) -> _Proto:
     try:
         from google.protobuf.message import DecodeError

@@ -179,6 +179,9 @@ class HuggingFaceTokenizer(Tokenizer):
         vocabulary = self._reading.vocabulary
         return next((text for text in reversed(vocabulary) if vocabulary[text] == token), None)
 
+    def as_json(self) -> bytes:
+        return self._json
+
     def can_decode(self, digest: str) -> bool:
         """Also a corpus that was made from the main file alone, as release 0.1.0 read a folder."""
         return digest == self.vocabulary_digest or digest == vocabulary_digest(self._written_vocabulary)

@@ -1,5 +1,6 @@
 """The tokenizers that have only one way to run: bytes, and SentencePiece."""
 
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import xxhash
 from megatron_ext.errors import ConfigError
 from megatron_ext.preprocess.tokenize import files
 from megatron_ext.preprocess.tokenize.base import Encoded, Tokenizer, TokenizerSpec, lengths_of, vocabulary_digest
+from megatron_ext.preprocess.tokenize.outline import AddedToken
 from megatron_ext.preprocess.tokenize.settings import read_settings
 
 
@@ -34,6 +36,13 @@ class ByteTokenizer(Tokenizer):
     def token_text(self, token: int) -> str | None:
         return self.decode([token]) if 0 <= token < self.vocab_size else None
 
+    def as_json(self) -> bytes:
+        """GPT-2's alphabet, with no merges. It spells a printable byte as itself, and the others from U+0100 on."""
+        others = itertools.count(0x100)
+        is_printable = [chr(byte).isprintable() and chr(byte) != " " for byte in range(256)]
+        vocab = {chr(byte if is_printable[byte] else next(others)): byte for byte in range(256)}
+        return files.byte_level_json(vocab, [], [AddedToken(self.eod_token, "<eod>", special=True)])
+
 
 class SentencePieceTokenizer(Tokenizer):
     """A .model file on its own, as Megatron runs it: nothing is added, and no text becomes a special token."""
@@ -50,6 +59,7 @@ class SentencePieceTokenizer(Tokenizer):
         except (RuntimeError, OSError, ValueError) as error:
             raise ConfigError(f"{path} is not a SentencePiece model: {error}") from None
         self._model = model
+        self._path = path
         self.spec = spec
         self.engine = f"sentencepiece {sentencepiece.__version__}"
         self.vocab_size = len(model)
@@ -58,6 +68,11 @@ class SentencePieceTokenizer(Tokenizer):
         self.files_digest = xxhash.xxh3_128_hexdigest(data)
         if path.name in files.MAIN_FILES and self._folder_adds_tokens(path.parent):
             self.doubts = [files.SETTINGS_UNUSED.format(path=path)]
+
+    def as_json(self) -> bytes:
+        from megatron_ext.preprocess.tokenize.from_sentencepiece import standing_alone
+
+        return standing_alone(self._path)
 
     def _folder_adds_tokens(self, folder: Path) -> bool:
         try:

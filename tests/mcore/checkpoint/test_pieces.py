@@ -7,9 +7,9 @@ import random
 import pytest
 import torch
 
+from megatron_ext.distcp import data_files
+from megatron_ext.distcp.pieces import Box, Piece
 from megatron_ext.errors import ConfigError
-from megatron_ext.mcore.checkpoint import data_files
-from megatron_ext.mcore.checkpoint.pieces import Box, Piece
 from megatron_ext.mcore.checkpoint.shares import share_out
 
 

@@ -114,7 +114,8 @@ def test_dropout_on_the_cpu_draws_for_128_queries_at_a_time():
 
 @pytest.mark.gpu(1)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 5e-2)])
-def test_one_variable_length_call_equals_a_call_for_each_document(dtype, tolerance):
+@pytest.mark.parametrize("window", [None, 3])
+def test_one_variable_length_call_equals_a_call_for_each_document(dtype, tolerance, window):
     def run(device):
         from megatron_ext.mcore.model import varlen
 
@@ -122,8 +123,46 @@ def test_one_variable_length_call_equals_a_call_for_each_document(dtype, toleran
         shapes = ((30, 4, 16), (37, 2, 16), (37, 2, 16))
         inputs = [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
         sides = [varlen.Side.of(lengths, torch.device(device)) for lengths in ([5, 1, 24], [12, 1, 24])]
-        output = varlen.attend(*inputs, *sides, 0.0, None)
+        output = varlen.attend(*inputs, *sides, 0.0, None, window)
         return [each.detach().float().cpu() for each in (output, *torch.autograd.grad(output.square().sum(), inputs))]
 
     ((on_gpu, on_cpu),) = run_on_ranks(lambda: (run("cuda"), run("cpu")), 1, cpu=False)
     torch.testing.assert_close(on_gpu, on_cpu, atol=tolerance, rtol=tolerance)
+
+
+def test_a_window_holds_for_plain_packed_and_masked_rows():
+    def run():
+        from megatron.core.transformer import TransformerConfig
+
+        from megatron_ext.mcore.model.layers import Attention, packed_params
+
+        mx.initialize(mx.Layout())
+        sizes = {"num_layers": 2, "hidden_size": 8, "num_attention_heads": 1}
+        config = TransformerConfig(**sizes, window_size=(3, 0), window_attn_skip_freq=2)
+        query, key, value = inputs = torch.randn(3, 12, 1, 1, 8)
+        back = torch.arange(12)[:, None] - torch.arange(12)
+
+        def by_hand(may_look):
+            scores = query.view(12, 8) @ key.view(12, 8).T / 8**0.5
+            return scores.masked_fill(~may_look, -torch.inf).softmax(-1) @ value.view(12, 8)
+
+        windowed, full = (Attention(config, 0.0, layer_number=number) for number in (1, 2))
+        in_window = (back >= 0) & (back <= 3)
+        in_document = (torch.arange(12)[:, None] < 7) == (torch.arange(12) < 7)
+        documents = packed_params(torch.tensor([0, 7, 12]), torch.device("cpu"))
+        return [
+            (windowed(*inputs, None), by_hand(in_window)),
+            (windowed(*inputs, (back < 0)[None, None]), by_hand(in_window)),
+            (windowed(*inputs[:, :, 0], None, packed_seq_params=documents), by_hand(in_window & in_document)),
+            (full(*inputs, None), by_hand(back >= 0)),
+        ]
+
+    for ours, expected in run_on_ranks(run, 1)[0]:
+        assert torch.allclose(ours.view(12, 8), expected, atol=1e-5)
+
+
+def test_a_window_holds_across_context_ranks(corpus):
+    flags = "--window-size 2,0 --reset-attention-mask --exit-interval 3 --init-method-std 0.3"
+    pretrain(1, corpus, "one", flags)
+    pretrain(2, corpus, "two", flags, "--context-parallel-size 2")
+    assert column("two") == pytest.approx(column("one"), abs=1e-4)

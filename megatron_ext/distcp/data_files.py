@@ -4,6 +4,7 @@ import io
 import os
 import struct
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, cast
@@ -16,6 +17,7 @@ from megatron_ext.runfolder.manifest import FileRecord
 
 _SYNC_BYTES = 256 << 20  # so that a slow disk shows as slow progress, and not as one long wait at the end
 _READ_BYTES = 8 << 20
+_CHECK_BYTES = 1 << 20
 _ZIP_ENTRY_HEADER = struct.Struct("<26xHH")  # it ends with the lengths of the two fields that follow it
 
 
@@ -103,6 +105,18 @@ class StoredTensor:
         self._window.seek(entry.header_offset)
         field_lengths = _ZIP_ENTRY_HEADER.unpack(self._window.read(_ZIP_ENTRY_HEADER.size))
         self._values_start = self._window.tell() + sum(field_lengths)
+        self._entry = entry
+
+    def check(self) -> None:
+        """Raise a `ValueError` unless the values have the archive's checksum, where it has one."""
+        self._window.seek(self._values_start)
+        buffer = memoryview(bytearray(min(_CHECK_BYTES, self._entry.file_size)))
+        found = 0
+        for start in range(0, self._entry.file_size, _CHECK_BYTES):
+            count = self._window.readinto(buffer[: self._entry.file_size - start])
+            found = zlib.crc32(buffer[:count], found)
+        if self._entry.CRC not in (0, found):
+            raise ValueError("a tensor's values do not match their checksum")
 
     def read(self, part: torch.Tensor, into: torch.Tensor) -> None:
         """Copy the values of `part`, which is a view of `outline`."""
@@ -113,11 +127,13 @@ class StoredTensor:
             for half, target in zip(part.chunk(2, widest), into.chunk(2, widest), strict=True):
                 self.read(half, target)
             return
-        buffer = torch.empty(size, dtype=torch.uint8)
+        is_direct = into.is_cpu and into.dtype == part.dtype and into.is_contiguous() and part.is_contiguous()
+        buffer = into.view(-1).view(torch.uint8) if is_direct else torch.empty(size, dtype=torch.uint8)
         self._window.seek(self._values_start + int(part.storage_offset()) * part.itemsize)
         if self._window.readinto(buffer.numpy().data) < size:
             raise EOFError("a tensor's values end too early")
-        into.copy_(buffer.view(part.dtype).as_strided(part.shape, part.stride()))
+        if not is_direct:
+            into.copy_(buffer.view(part.dtype).as_strided(part.shape, part.stride()))
 
 
 class _Window(io.RawIOBase):

@@ -21,9 +21,9 @@ from torch.distributed.checkpoint.metadata import (
     TensorStorageMetadata,
 )
 
+from megatron_ext.distcp.pieces import Box, Shape
 from megatron_ext.errors import ResumeError
 from megatron_ext.files import naming
-from megatron_ext.mcore.checkpoint.pieces import Box, Shape
 
 NAME = ".metadata"
 
@@ -82,6 +82,7 @@ class Contents(NamedTuple):
 
     files: list[str]
     tensors: dict[str, StoredBoxes]
+    objects: dict[str, Place]
 
 
 def encode(items: Iterable[tuple[Box | str, Place]]) -> bytes:
@@ -116,8 +117,12 @@ def read(checkpoint: Path) -> Contents:
 def _contents_of(metadata: Metadata) -> Contents:
     files: dict[str, int] = {}
     tensors = {}
+    objects = {}
     for key, entry in metadata.state_dict_metadata.items():
         if not isinstance(entry, TensorStorageMetadata):
+            place = metadata.storage_data[MetadataIndex(key)]
+            files.setdefault(place.relative_path, len(files))
+            objects[key] = Place(place.relative_path, place.offset, place.length)
             continue
         places = []
         for chunk in entry.chunks:
@@ -129,4 +134,4 @@ def _contents_of(metadata: Metadata) -> Contents:
     for name in files:
         if Path(name).name != name:
             raise ValueError(f"it names {name!r}, which is outside the checkpoint")
-    return Contents(list(files), tensors)
+    return Contents(list(files), tensors, objects)

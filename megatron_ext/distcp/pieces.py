@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self, TypeAlias
 
 import torch
-from megatron.core.dist_checkpointing.mapping import ShardedTensor
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -42,14 +41,7 @@ class Piece:
     whole_shape: Shape
     offset: Shape
     data: torch.Tensor
-    is_copy: bool
-
-    @classmethod
-    def of(cls, shard: ShardedTensor) -> Self:
-        """From Megatron's description. The last part of a replica's id counts the data-parallel replicas."""
-        data = shard.data.detach()[(None,) * shard.prepend_axis_num]
-        is_copy = isinstance(shard.replica_id, tuple) and any(shard.replica_id[:-1])
-        return cls(shard.key, tuple(shard.global_shape), tuple(shard.global_offset), data, is_copy)
+    is_copy: bool = False
 
     @property
     def box(self) -> Box:

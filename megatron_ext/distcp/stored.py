@@ -1,0 +1,144 @@
+"""Reading parts of a checkpoint's tensors, whatever the layout that wrote it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, Self, TypeAlias
+
+import numpy as np
+import torch
+
+from megatron_ext.distcp import table_of_contents
+from megatron_ext.distcp.data_files import StoredTensor
+from megatron_ext.distcp.pieces import Piece, Shape
+from megatron_ext.distcp.table_of_contents import Contents, Place, StoredBoxes
+from megatron_ext.errors import ResumeError
+from megatron_ext.files import naming
+
+_EXPERTS_NORM = ("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm.")
+
+
+class Overlap(NamedTuple):
+    """The part of a stored box that a piece needs."""
+
+    place: Place
+    stored_shape: Shape
+    part: tuple[slice, ...]
+    into: torch.Tensor
+
+
+Reads: TypeAlias = dict[str, list[Overlap]]
+"""By the name of the file."""
+
+
+@dataclass(frozen=True)
+class StoredTensors:
+    """A checkpoint's folder, with its table of contents."""
+
+    folder: Path
+    contents: Contents
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        return cls(folder, table_of_contents.read(folder))
+
+    def stored_name(self, key: str) -> str | None:
+        """The name under which the checkpoint has this tensor, if it has."""
+        return next((name for name in (key, other_name(key)) if name in self.contents.tensors), None)
+
+    def locate(self, pieces: Iterable[Piece]) -> Reads:
+        """What must be read to fill the pieces. A piece that the checkpoint cannot fill is refused."""
+        reads: Reads = defaultdict(list)
+        for piece in pieces:
+            for overlap in self._overlaps(replace(piece, key=self.stored_name(piece.key) or piece.key)):
+                reads[overlap.place.file].append(overlap)
+        return reads
+
+    @torch.no_grad()
+    def read(self, reads: Reads) -> None:
+        """Fill the pieces that were located."""
+        for name, overlaps in reads.items():
+            path = self.folder / name
+            with naming(path), open(path, "rb", buffering=0) as file:
+                for overlap in sorted(overlaps, key=lambda each: each.place):
+                    with _failing_as_damage(path, overlap.place):
+                        stored = StoredTensor(file.fileno(), overlap.place.start, overlap.place.length)
+                        stored.read(stored.outline.view(overlap.stored_shape)[overlap.part], overlap.into)
+
+    def check(self, key: str) -> None:
+        """Compare each box of a tensor with the checksum that `torch.save` has put beside it."""
+        for file_number, start, length in self.contents.tensors[key].places.tolist():
+            place = Place(self.contents.files[file_number], start, length)
+            path = self.folder / place.file
+            with naming(path), open(path, "rb", buffering=0) as file, _failing_as_damage(path, place):
+                StoredTensor(file.fileno(), start, length).check()
+
+    def read_object(self, name: str) -> bytes:
+        """The pickle of an entry that is no tensor."""
+        place = self.contents.objects[name]
+        path = self.folder / place.file
+        with naming(path), open(path, "rb") as file:
+            file.seek(place.start)
+            return file.read(place.length)
+
+    def _overlaps(self, piece: Piece) -> Iterator[Overlap]:
+        if not piece.data.numel():
+            return
+        stored = self._boxes_of(piece)
+        corner = np.array(piece.offset, np.int64)
+        starts = np.maximum(stored.starts, corner)
+        stops = np.minimum(stored.stops, corner + np.array(piece.data.shape, np.int64))
+        found = 0
+        for row in np.flatnonzero((starts < stops).all(axis=1)):
+            file, start, length = stored.places[row].tolist()
+            origin = stored.starts[row]
+            into = piece.data[_slices(starts[row] - corner, stops[row] - corner)]
+            found += math.prod(into.shape)
+            yield Overlap(
+                place=Place(self.contents.files[file], start, length),
+                stored_shape=tuple((stored.stops[row] - origin).tolist()),
+                part=_slices(starts[row] - origin, stops[row] - origin),
+                into=into,
+            )
+        if found != piece.data.numel():
+            raise ResumeError(f"{self.folder} is damaged: its parts of {piece.key} do not cover that tensor once.")
+
+    def _boxes_of(self, piece: Piece) -> StoredBoxes:
+        stored = self.contents.tensors.get(piece.key)
+        misfit = f"{self.folder} does not fit this model or optimizer: {piece.key}"
+        if stored is None:
+            raise ResumeError(f"{misfit} has the shape {piece.whole_shape} here, and is not in it.")
+        if stored.shape != piece.whole_shape:
+            raise ResumeError(f"{misfit} has the shape {piece.whole_shape} here, and {stored.shape} there.")
+        dtypes = {stored.dtype, piece.data.dtype}
+        if torch.int16 in dtypes and len(dtypes) > 1:  # the low halves of fp32 weights, which no cast makes whole
+            raise ResumeError(
+                f"{misfit} is {piece.data.dtype} here, and {stored.dtype} there. Keep use_precision_aware_optimizer "
+                "and store_param_remainders as they were."
+            )
+        return stored
+
+
+def other_name(key: str) -> str:
+    """The norm before a layer's experts is named otherwise by Transformer Engine than by Megatron's local layers."""
+    for first, second in (_EXPERTS_NORM, _EXPERTS_NORM[::-1]):
+        if first in key:
+            return key.replace(first, second)
+    return key
+
+
+def _slices(starts: Iterable[int], stops: Iterable[int]) -> tuple[slice, ...]:
+    return tuple(slice(int(start), int(stop)) for start, stop in zip(starts, stops, strict=True))
+
+
+@contextmanager
+def _failing_as_damage(path: Path, place: Place) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise ResumeError(f"{path} is damaged at byte {place.start}: {error!s:.200}") from None

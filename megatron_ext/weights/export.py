@@ -1,0 +1,127 @@
+"""From checkpoints to a folder that transformers opens, a block of rows at a time."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from megatron_ext.distcp.pieces import Piece
+from megatron_ext.distcp.stored import StoredTensors
+from megatron_ext.errors import ConfigError, ResumeError
+from megatron_ext.files import StrPath, write_atomically
+from megatron_ext.weights import configs
+from megatron_ext.weights.destination import destination
+from megatron_ext.weights.pretrained import CONFIG
+from megatron_ext.weights.saved import SavedModel
+from megatron_ext.weights.shards import write_shards
+from megatron_ext.weights.tensors import Tensor, tensors_of
+from megatron_ext.weights.tokenizer_files import TokenizerFiles
+
+_SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_BLOCK_VALUES = 4 << 20
+_EMBEDDING = "embedding.word_embeddings.weight"
+
+
+class Exported(NamedTuple):
+    """What was written."""
+
+    folder: Path
+    model_type: str
+    dtype: str
+    parameters: int
+
+
+def export(
+    saved: Sequence[SavedModel], to: StrPath, dtype: str | None, tokenizer: TokenizerFiles, shard_bytes: int
+) -> Exported:
+    """Write the mean of the checkpoints' weights, in `dtype` or else as they are stored. The newest comes first."""
+    newest = saved[0]
+    for other in saved[1:]:
+        for name, theirs, ours in other.architecture.differences(newest.architecture):
+            raise ResumeError(f"{other.path} has {name} {theirs}, and {newest.path} has {ours}: they have no mean.")
+    origin = newest.manifest and newest.manifest.origin
+    config = configs.write(newest.architecture, origin.config if origin else None)
+    if "max_position_embeddings" in config:
+        config["max_position_embeddings"] = max(config["max_position_embeddings"], newest.seq_length)
+    tensors = tensors_of(configs.family_of(config), newest.architecture)
+    stores = [StoredTensors.open(each.path) for each in saved]
+    keys = [_stored_keys(store, tensors) for store in stores]
+    type_name = str(stores[0].contents.tensors[_EMBEDDING].dtype).removeprefix("torch.")
+    if dtype:
+        type_name = _SHORT_NAMES.get(dtype, dtype)
+    values = _Values(stores, getattr(torch, type_name))
+    config |= {"dtype": type_name, "torch_dtype": type_name}
+    for name, token in tokenizer.special_ids.items():
+        config.setdefault(name, token)  # or transformers would take those of the family's first model
+
+    with destination(to) as folder:
+        checker = ThreadPoolExecutor(1)
+        try:
+            checks = [checker.submit(store.check, key) for store, own in zip(stores, keys, strict=True) for key in own]
+            size = write_shards(folder, tensors, values.dtype, shard_bytes, values.blocks_of)
+            for check in checks:
+                check.result()
+        finally:
+            checker.shutdown(cancel_futures=True)
+        tokenizer.write(folder)
+        write_atomically(folder / CONFIG, json.dumps(config, indent=2) + "\n")
+    return Exported(folder, config["model_type"], type_name, size // values.dtype.itemsize)
+
+
+def _stored_keys(store: StoredTensors, tensors: Sequence[Tensor]) -> list[str]:
+    """The names of the weights in this checkpoint, which must be just those that the export has a place for."""
+    keys = []
+    for key in dict.fromkeys(tensor.key for tensor in tensors):
+        if not (name := store.stored_name(key)):
+            raise ResumeError(f"{store.folder} lacks {key}, which its settings imply.")
+        keys.append(name)
+    for key in store.contents.tensors.keys() - set(keys):
+        if "optimizer." not in key and not key.endswith("_extra_state"):
+            raise ConfigError(f"{store.folder} holds {key}, for which transformers' model has no place.")
+    return keys
+
+
+@dataclass(frozen=True)
+class _Values:
+    """The mean of some checkpoints, in one type."""
+
+    stores: Sequence[StoredTensors]
+    dtype: torch.dtype
+
+    def blocks_of(self, tensor: Tensor) -> Iterator[torch.Tensor]:
+        """In the order in which the file has them."""
+        if tensor.transposed:
+            yield torch.cat(list(self._rows_of(tensor))).T.contiguous()
+        else:
+            yield from self._rows_of(tensor)
+
+    def _rows_of(self, tensor: Tensor) -> Iterator[torch.Tensor]:
+        most = max(1, _BLOCK_VALUES // math.prod(tensor.row_shape))
+        for run in tensor.runs:
+            for start in range(run.start, run.start + run.rows, most):
+                rows = min(most, run.start + run.rows - start)
+                block = _read(self.stores[0], tensor, start, rows)
+                if len(self.stores) > 1:
+                    others = (_read(store, tensor, start, rows) for store in self.stores[1:])
+                    block = sum(others, block.double()) / len(self.stores)
+                yield self._converted(block, tensor)
+
+    def _converted(self, block: torch.Tensor, tensor: Tensor) -> torch.Tensor:
+        converted = block.to(self.dtype)
+        if self.dtype == torch.float16 and not converted.isfinite().all():
+            raise ConfigError(f"{tensor.name} has values that fp16 cannot hold. Use --dtype bf16.")
+        return converted
+
+
+def _read(store: StoredTensors, tensor: Tensor, start: int, rows: int) -> torch.Tensor:
+    key = store.stored_name(tensor.key) or tensor.key
+    stored = store.contents.tensors[key]
+    block = torch.empty((rows, *tensor.row_shape), dtype=stored.dtype)
+    offset = (*tensor.index, start, *[0] * len(tensor.row_shape))
+    store.read(store.locate([Piece(key, stored.shape, offset, block[(None,) * len(tensor.index)])]))
+    return block

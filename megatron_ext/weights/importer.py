@@ -1,0 +1,158 @@
+"""Filling a rank's pieces of a model from safetensors files, of which it reads only its own rows and columns."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import product
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from megatron_ext.distcp.pieces import Piece
+from megatron_ext.distcp.stored import other_name
+from megatron_ext.errors import ConfigError
+from megatron_ext.files import naming
+from megatron_ext.weights import configs
+from megatron_ext.weights.pretrained import Pretrained
+from megatron_ext.weights.tensors import Tensor, tensors_of
+
+_NO_WEIGHTS = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)")  # buffers, in older files
+_FLOATS = ("F64", "F32", "F16", "BF16")
+_HEAD = "lm_head.weight"
+_EMBEDDING = "embedding.word_embeddings.weight"
+_ROWS_AT_A_TIME = 4096
+_MOST_NAMED = 3
+
+
+class Entry(NamedTuple):
+    """A tensor in the files: the file, its name and shape there, and the type of its values."""
+
+    file: str
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+Catalogue: TypeAlias = Mapping[str, Entry]
+"""By the tensors' full names."""
+
+
+class _Copy(NamedTuple):
+    name: str
+    part: tuple[slice, ...]
+    into: torch.Tensor
+
+
+def catalogue_of(pretrained: Pretrained) -> Catalogue:
+    """What the files hold. They must have each tensor that config.json implies, and no other."""
+    tensors = _tensors(pretrained)
+    found = _entries(pretrained)
+    if pretrained.architecture.share_embeddings_and_output_weights:
+        embedding = next(tensor.name for tensor in tensors if tensor.key == _EMBEDDING)
+        if head := found.pop(_HEAD, None):
+            _check_tied(pretrained, head, found.setdefault(embedding, head))
+    model = f"the model {pretrained.origin.name}"
+    expected = {tensor.name: tensor.shape for tensor in tensors}
+    if unused := found.keys() - expected.keys():
+        raise ConfigError(f"{model} has tensors that its family does not use: {_listed(unused)}.")
+    if missing := expected.keys() - found.keys():
+        raise ConfigError(f"{model} lacks tensors that its config.json implies: {_listed(missing)}.")
+    for name, entry in found.items():
+        if entry.shape != expected[name]:
+            raise ConfigError(f"in {model}, {name} has the shape {entry.shape}; config.json implies {expected[name]}.")
+        if entry.dtype not in _FLOATS:
+            raise ConfigError(f"in {model}, {name} is {entry.dtype}. Quantized weights cannot be used.")
+    return found
+
+
+@torch.no_grad()
+def fill(pretrained: Pretrained, catalogue: Catalogue, pieces: Iterable[Piece]) -> None:
+    """The padding of the vocabulary becomes zeros."""
+    by_place: dict[tuple[str, tuple[int, ...]], list[Tensor]] = defaultdict(list)
+    for tensor in _tensors(pretrained):
+        by_place[tensor.key, tensor.index].append(tensor)
+    index_lengths = {key: len(index) for key, index in by_place}
+    by_file: dict[str, list[_Copy]] = defaultdict(list)
+    for piece in pieces:
+        key = piece.key if piece.key in index_lengths else other_name(piece.key)
+        if key not in index_lengths:
+            raise ConfigError(f"the model {pretrained.origin.name} has no weights for {piece.key}.")
+        piece.data.zero_()
+        axes = index_lengths[key]
+        for local in product(*map(range, piece.data.shape[:axes])):
+            index = tuple(first + number for first, number in zip(piece.offset, local, strict=False))
+            for tensor in by_place[key, index]:
+                entry = catalogue[tensor.name]
+                by_file[entry.file] += _copies(tensor, entry.name, piece.offset[axes:], piece.data[local])
+    for file, copies in by_file.items():
+        with _opened(pretrained, file) as stored:
+            for copy in copies:
+                copy.into.copy_(stored.get_slice(copy.name)[copy.part])
+
+
+def _copies(tensor: Tensor, name: str, corner: tuple[int, ...], data: torch.Tensor) -> Iterator[_Copy]:
+    """For `data`, which is the part of Megatron's matrix or vector from `corner` on."""
+    top = corner[0]
+    columns = [slice(left, left + width) for left, width in zip(corner[1:], data.shape[1:], strict=True)]
+    rows_before = 0
+    for run in tensor.runs:
+        start = max(run.start, top)
+        stop = min(run.start + run.rows, top + len(data))
+        if start < stop:
+            part = (slice(rows_before + start - run.start, rows_before + stop - run.start), *columns)
+            into = data[start - top : stop - top]
+            yield _Copy(name, part[::-1], into.T) if tensor.transposed else _Copy(name, part, into)
+        rows_before += run.rows
+
+
+def _tensors(pretrained: Pretrained) -> list[Tensor]:
+    return tensors_of(configs.family_of(pretrained.origin.config), pretrained.architecture)
+
+
+def _entries(pretrained: Pretrained) -> dict[str, Entry]:
+    root = configs.family_of(pretrained.origin.config).root
+    expected = {tensor.name for tensor in _tensors(pretrained)}
+    entries: dict[str, Entry] = {}
+    for file in pretrained.weight_files:
+        with _opened(pretrained, file) as stored:
+            for name in stored.keys():  # noqa: SIM118 (it is no mapping)
+                if _NO_WEIGHTS.fullmatch(name):
+                    continue
+                outline = stored.get_slice(name)
+                entry = Entry(file, name, tuple(outline.get_shape()), outline.get_dtype())
+                first = entries.setdefault(root + name if root + name in expected else name, entry)
+                if first is not entry:
+                    raise ConfigError(f"the model {pretrained.origin.name} has {name} twice: {first.file}, {file}.")
+    return entries
+
+
+def _check_tied(pretrained: Pretrained, head: Entry, embedding: Entry) -> None:
+    """Some files repeat the embedding as the head. If the two differ, the versions of transformers disagree."""
+    with _opened(pretrained, head.file) as first, _opened(pretrained, embedding.file) as second:
+        blocks = (slice(start, start + _ROWS_AT_A_TIME) for start in range(0, head.shape[0], _ROWS_AT_A_TIME))
+        is_equal = head.shape == embedding.shape and all(
+            torch.equal(first.get_slice(head.name)[rows], second.get_slice(embedding.name)[rows]) for rows in blocks
+        )
+    if not is_equal:
+        raise ConfigError(
+            f"the model {pretrained.origin.name} has tie_word_embeddings, but its {_HEAD} is not its embedding. "
+            "Set that to false in config.json, or remove the tensor."
+        )
+
+
+@contextmanager
+def _opened(pretrained: Pretrained, file: str) -> Iterator[Any]:
+    path = pretrained.path_of(file)
+    try:
+        with naming(path), safe_open(path, "pt") as stored:
+            yield stored
+    except SafetensorError as error:
+        raise ConfigError(f"{path} is damaged, or only a pointer of Git LFS: {error}") from None
+
+
+def _listed(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    more = f" and {len(ordered) - _MOST_NAMED} more" if len(ordered) > _MOST_NAMED else ""
+    return ", ".join(ordered[:_MOST_NAMED]) + more
