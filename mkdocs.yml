@@ -15,6 +15,7 @@ nav:
       - data.md
   - Train:
       - training.md
+      - weights.md
       - flags.md
       - launching.md
       - troubleshooting.md

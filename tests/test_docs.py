@@ -23,6 +23,7 @@ import yaml
 import megatron_ext as mx
 from megatron_ext import cli
 from megatron_ext.testing import run_on_ranks
+from megatron_ext.weights.pretrained import Pretrained
 from tests.helpers import COMMAND, ROOT, column, random_documents, write_corpus
 from tools import command_reference
 
@@ -30,7 +31,11 @@ PAGES = {str(page.relative_to(ROOT)): page.read_text() for page in (ROOT / "READ
 
 
 def blocks(page, language):
-    found = re.findall(rf"^ *```{language}\n(.*?)^ *```", PAGES[page], re.DOTALL | re.MULTILINE)
+    return blocks_in(PAGES[page], language)
+
+
+def blocks_in(text, language):
+    found = re.findall(rf"^ *```{language}\n(.*?)^ *```", text, re.DOTALL | re.MULTILINE)
     return [textwrap.dedent(block) for block in found]
 
 
@@ -59,8 +64,8 @@ def parse(words):
         config.parent.mkdir(parents=True, exist_ok=True)
         config.touch()
     options = cli.parse(words[0], words[1:])
-    if words[0] == "launch" and options.script == "pretrain":
-        parse(["pretrain", *options.arguments])
+    if words[0] == "launch" and options.script in ("pretrain", "evaluate"):
+        parse([options.script, *options.arguments])
 
 
 @pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks(page, "python")))
@@ -120,13 +125,30 @@ def run_in_bash(script):
     return printed
 
 
-def test_the_tutorial_leads_to_a_resumed_run():
-    page = "docs/tutorial.md"
-    write_yaml_files(page)
-    printed = run_in_bash("".join(blocks(page, "sh")).replace("29500", str(three_free_ports())))
-
-    for line in "".join(blocks(page, "text")).splitlines():  # "..." stands for what varies
+def follow(steps):
+    """Run a part of the tutorial, which must print what it says. There, "..." stands for what varies."""
+    printed = run_in_bash("".join(blocks_in(steps, "sh")).replace("29500", str(three_free_ports())))
+    for line in "".join(blocks_in(steps, "text")).splitlines():
         assert re.search(".*".join(map(re.escape, line.split("..."))), printed), f"{line!r} is not in:\n{printed}"
+    return printed
+
+
+@pytest.mark.hub
+def test_the_tutorial_ends_with_generated_text():
+    pytest.importorskip("transformers")
+    try:
+        Pretrained.find("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except mx.ConfigError as error:
+        pytest.skip(str(error))
+    Path("raw").mkdir()
+    printed = follow(PAGES["docs/tutorial.md"].split("\n## 7.")[1])
+    before, after = map(float, re.findall(r"^loss (\S+)", printed, re.MULTILINE))
+    assert after < before / 2
+
+
+def test_the_tutorial_leads_to_a_resumed_run():
+    write_yaml_files("docs/tutorial.md")
+    follow(PAGES["docs/tutorial.md"].split("\n## 7.")[0])
     assert column("runs/first", "batch_size") == [8] * 10 + [12] * 7 + [16] * 13
     losses = column("runs/first")
     assert losses[-1] < losses[0] - 1

@@ -30,7 +30,7 @@ MEMBERS = {
     "NonPipelineScheduler": "forward_backward_step",
     "PipelineScheduler": "forward_backward_step",
     "StepPolicy": "state_dict load_state_dict",
-    "Trainer": "run save restore request_stop step consumed_samples",
+    "Trainer": "run save restore evaluate request_stop step consumed_samples",
     "Logger": "start log_step log_evaluation flush close",
     "DataModule": "add_arguments from_arguments consumed_samples",
 }

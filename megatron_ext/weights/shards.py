@@ -41,7 +41,8 @@ def write_shards(
             file.write(_header(shard, dtype))
             for tensor in shard:
                 for block in blocks_of(tensor):
-                    file.write(block.view(-1).view(torch.uint8).numpy().data)
+                    size = file.write(block.view(-1).view(torch.uint8).numpy().data)
+                    os.posix_fadvise(file.fileno(), file.tell() - size, size, os.POSIX_FADV_DONTNEED)  # starts the disk
             file.flush()
             os.fsync(file.fileno())
     total = sum(sizes.values())

@@ -22,6 +22,7 @@ from tests.preprocess import folders
 
 OPTIONS = options_of(PretrainOptions)
 OF_THE_PROCESS = {*options_of(ProcessOptions), "distributed_timeout_minutes"}  # the tests at the end run these
+OF_THE_WEIGHTS = {"from_pretrained", "revision"}  # tests/weights runs these
 JOB = {"data-path": "a b", "seq-length": 16, "vocab-size": 300, "global-batch-size": 8, "train-iters": 8, "lr": 0.01}
 JOB |= {"num-layers": 12, "hidden-size": 32, "num-attention-heads": 4}
 APART = "--train-data-path a --valid-data-path a"
@@ -127,7 +128,7 @@ def test_each_flag_changes_a_resolved_setting():
         mx.initialize(mx.Layout())  # for Megatron's order
         idle = []
         for option in OPTIONS.values():
-            if option.name in {*options_of(AlwaysTrueOptions), *OF_THE_PROCESS, "merge_file"}:
+            if option.name in {*options_of(AlwaysTrueOptions), *OF_THE_PROCESS | OF_THE_WEIGHTS, "merge_file"}:
                 continue
             before, value = case_of(option)
             try:
