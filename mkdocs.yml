@@ -17,6 +17,7 @@ nav:
       - training.md
       - weights.md
       - flags.md
+      - rehearsal.md
       - launching.md
       - troubleshooting.md
   - Use your own code:

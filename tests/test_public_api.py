@@ -79,7 +79,9 @@ def surface():
             for option in action.option_strings or [action.dest]:
                 if action.dest in generated:
                     continue
-                if option not in ("-h", "--help") and not (command in ("plan", "trace") and option in recipe):
+                if option not in ("-h", "--help") and not (
+                    command in ("plan", "trace", "rehearse") and option in recipe
+                ):
                     yield f"megatron-ext {command} {option} = {action.default}"
 
 

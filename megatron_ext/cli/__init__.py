@@ -22,6 +22,7 @@ COMMANDS = {
     "inspect": "show a corpus's counts, lengths and documents",
     "merge": "join corpora, or convert one to Megatron's format",
     "plan": "show what a run will do, without running it",
+    "rehearse": "run a job on a fake GPU: will it fit, and on which layout?",
     "trace": "show a step's documents, or a document's steps",
     "launch": "start a script on this node, on several, or through Slurm",
     "pretrain": "the built-in GPT recipe; start it with `launch`",

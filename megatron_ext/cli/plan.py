@@ -65,7 +65,8 @@ def _print_plan(summary: PlanSummary) -> None:
 def _print_layout(summary: PlanSummary, layout: Layout) -> None:
     print(f"\n{layout}")
     if summary.fits:
-        print(f"It fits {summary.ranks} ranks.")
+        print(f"It fits {summary.ranks} ranks. That covers the batch sizes, the sequence length and the model's sizes.")
+        print("Memory is not checked: for that, run `megatron-ext rehearse`.")
     elif summary.reason:
         print(f"It does not fit {summary.ranks} ranks: {summary.reason}")
     counts = ", ".join(map(str, summary.node_counts)) or "none"

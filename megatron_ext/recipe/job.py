@@ -8,7 +8,7 @@ from megatron_ext.mcore import arguments
 from megatron_ext.mcore.model.gpt import build_gpt
 from megatron_ext.mcore.optim.learning_rate import LRSchedule
 from megatron_ext.mcore.optim.optimizer import build_optimizer
-from megatron_ext.mcore.runtime import switches
+from megatron_ext.mcore.runtime import backend, switches
 from megatron_ext.mcore.runtime.groups import initialize
 from megatron_ext.parallel import World
 from megatron_ext.plan import Plan
@@ -16,6 +16,7 @@ from megatron_ext.recipe import between_steps, settings, stored_config
 from megatron_ext.recipe.inherited import Inheritance
 from megatron_ext.recipe.options import PretrainOptions
 from megatron_ext.recipe.plan import layout_from, plan_from
+from megatron_ext.recipe.prediction import PeakPrediction
 from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.train import models
 from megatron_ext.train.loggers import Logger, WeightsAndBiases
@@ -51,7 +52,7 @@ def make_trainer(options: PretrainOptions) -> Trainer:
         plan = plan_from(options, world.data_size)
         inheritance.check_corpora(plan)
         model_keywords = settings.model_keywords(options, plan, earlier.numerics if earlier else None)
-        loggers = _loggers(options, plan) if world.rank == 0 else []
+        loggers = _loggers(options, plan, world) if world.rank == 0 else []
         for doubt in settings.doubts(options, plan):
             arguments.warn(doubt)
     schedule = LRSchedule(**settings.schedule_keywords(options.learning_rate, plan))
@@ -99,12 +100,17 @@ def _join(options: PretrainOptions) -> tuple[World, Inheritance]:
     return world, inheritance
 
 
-def _loggers(options: PretrainOptions, plan: Plan) -> list[Logger]:
+def _loggers(options: PretrainOptions, plan: Plan, world: World) -> list[Logger]:
     resolved = stored_config.resolved(options, plan)
     folder = options.trainer.directory
     loggers: list[Logger] = []
     if folder is not None:
         loggers.append(_ConfigLogger(resolved, RunFolder(folder)))
+    if options.process.predict_memory or (options.process.predict_memory is None and world.device.type == "cuda"):
+        rehearsed = resolved
+        if not backend.has_transformer_engine():  # a rehearsal would take "auto" to mean it
+            rehearsed = replace(resolved, translated=replace(resolved.translated, backend="local"))
+        loggers.append(PeakPrediction(rehearsed, world))
     if options.wandb.wandb_project:
         loggers.append(WeightsAndBiases(**settings.wandb_keywords(options), config=resolved.values()))
     return loggers

@@ -76,7 +76,7 @@ def plan_from(options: PretrainOptions, data_parallel_size: int | None) -> Plan:
     data = options.data
     seq_length = required(data.seq_length, "--seq-length")
     length = _length(options.batch)
-    batch = _batch(options, seq_length, data_parallel_size)
+    batch = batch_from(options, seq_length, data_parallel_size)
     lists = DataLists.from_paths(data_paths(data))
     stages = [(_stage_start(start, batch), Listing.parse(words)) for start, *words in data.data_stage]
     later_listings = [listing for _, listing in stages]
@@ -146,7 +146,8 @@ def _length(options: BatchOptions) -> str:
     raise ConfigError("give the run's length: --train-iters, --train-samples, --train-tokens or --train-epochs.")
 
 
-def _batch(options: PretrainOptions, seq_length: int, data_parallel_size: int | None) -> BatchSchedule:
+def batch_from(options: PretrainOptions, seq_length: int, data_parallel_size: int | None) -> BatchSchedule:
+    """Without `data_parallel_size`, the global batch size has no default."""
     sizes = options.batch
     if sizes.stages:
         if sizes.rampup_batch_size:

@@ -176,6 +176,12 @@ class ProcessOptions(Options):
     check_weight_hash_across_dp_replicas_interval: PositiveInt | None = option(
         None, "the steps between checks that all replicas have the same weights"
     )
+    predict_memory: bool | None = option(
+        None,
+        "ours: log the peak of memory that `rehearse` predicts beside the measured one (default: on GPUs)",
+        flag="--predict-memory",
+        off=("--no-predict-memory",),
+    )
     logging_level: NonNegativeInt | None = option(None, "the level of Megatron's own messages, such as 20 for INFO")
     gloo_groups: bool = option(True, "start without Megatron's gloo groups", flag="--disable-gloo-process-groups")
     enable_experimental: bool = option(False, "allow the features that Megatron marks as experimental")

@@ -13,6 +13,7 @@ from megatron_ext.mcore.checkpoint.reader import TensorReader, fill_weights
 from megatron_ext.mcore.model.architecture import architecture_of, gpt_keywords
 from megatron_ext.mcore.model.chunks import Chunk, unwrap
 from megatron_ext.mcore.model.gpt import build_gpt
+from megatron_ext.mcore.runtime import fake
 from megatron_ext.parallel import World
 from megatron_ext.runfolder.manifest import Origin
 from megatron_ext.train.background import Task
@@ -65,13 +66,14 @@ def build_pretrained(world: World, pretrained: Pretrained, keywords: Mapping[str
 
 def build_saved(world: World, saved: SavedModel, keywords: Mapping[str, Any]) -> list[Chunk]:
     """The work of `load_model`."""
-    if saved.manifest:
+    if saved.manifest and not fake.current:
         verified_manifest(world, saved.path)
     chunks = build_gpt(world, **{**gpt_keywords(saved.architecture), "forward_only": True, **keywords})
     built = architecture_of(chunks[0]).without_idle()
     for name, stored, running in saved.architecture.without_idle().differences(built):
         raise ResumeError(f"{saved.path} holds a model with {name} {stored}, and this one has {running}.")
-    TensorReader(world, saved.path).load_weights(chunks)
+    if not fake.current:
+        TensorReader(world, saved.path).load_weights(chunks)
     _mark(chunks, saved.manifest.origin if saved.manifest else None, saved.tokenizer)
     for chunk in chunks:
         chunk.eval()
@@ -91,6 +93,8 @@ def adopt(chunks: list[Chunk], pretrained: Pretrained) -> None:
 
 def load_pretrained(world: World, chunks: list[Chunk], pretrained: Pretrained) -> None:
     """Rank 0 downloads first, so that nodes which share its cache need not."""
+    if fake.current:
+        return
     for downloads in (world.rank == 0, os.environ.get("LOCAL_RANK", "0") == "0"):
         Task(world, partial(_download, pretrained if downloads else None)).result()
     catalogue = world.from_rank_0(lambda: importer.catalogue_of(pretrained))

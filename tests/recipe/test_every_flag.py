@@ -128,7 +128,7 @@ def test_each_flag_changes_a_resolved_setting():
         mx.initialize(mx.Layout())  # for Megatron's order
         idle = []
         for option in OPTIONS.values():
-            if option.name in {*options_of(AlwaysTrueOptions), *OF_THE_PROCESS | OF_THE_WEIGHTS, "merge_file"}:
+            if option.name in {*options_of(AlwaysTrueOptions), *OF_THE_PROCESS, *OF_THE_WEIGHTS, "merge_file"}:
                 continue
             before, value = case_of(option)
             try:

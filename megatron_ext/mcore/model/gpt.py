@@ -18,6 +18,7 @@ from megatron_ext.mcore.model.config import Fields, make_config
 from megatron_ext.mcore.model.initial_weights import draw_weights
 from megatron_ext.mcore.model.wrappers import in_its_precision, make_ddp_config, wrap
 from megatron_ext.mcore.runtime import backend as backends
+from megatron_ext.mcore.runtime import fake
 from megatron_ext.options import Range
 from megatron_ext.parallel import World
 
@@ -86,6 +87,9 @@ def build_gpt(
     layout = world.layout
     one_of("position_embedding_type", position_embedding_type, get_args(Positions))
     padded_vocab_size = _pad_vocabulary(vocab_size, make_vocab_size_divisible_by, layout.tensor)
+    if fake.current:
+        transformer_config = fake.current.local_fields(backend, transformer_config)
+        backend = "local"
     chosen = backends.choose(backend, fp8=bool(transformer_config.get("fp8")))
     sizes = {
         "num_layers": whole("num_layers", num_layers),
@@ -133,7 +137,7 @@ def build_gpt(
         model.padding_is_masked = mask_vocab_padding and padded_vocab_size > vocab_size
         if model.padding_is_masked and hasattr(model, "output_layer"):
             model.output_layer.register_forward_hook(partial(_mask_padding, model, world.tensor_rank))
-        if not _OWN_INITIALISATION & transformer_config.keys():
+        if not _OWN_INITIALISATION & transformer_config.keys() and not fake.current:
             draw_weights(model, seed)
         if world.tensor_rank:
             _mark_shards(model)

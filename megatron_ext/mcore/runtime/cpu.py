@@ -42,11 +42,13 @@ _TENSOR_FACTORIES = (
     "zeros_like",
 )
 _enabled = False
+_target = CPU
 
 
-def enable() -> None:
-    """Turn CPU mode on, for the rest of the process."""
-    global _enabled
+def enable(target: torch.device = CPU) -> None:
+    """Turn CPU mode on, for the rest of the process. A rehearsal has the calls go to its fake device instead."""
+    global _enabled, _target
+    _target = target
     if _enabled:
         return
     _enabled = True
@@ -91,7 +93,7 @@ def _on_cpu(function: Callable[..., T]) -> Callable[..., T]:
         if kwargs:
             kwargs.pop("pin_memory", None)
             if _is_cuda(kwargs.get("device")):
-                kwargs["device"] = CPU
+                kwargs["device"] = _target
         return function(*args, **kwargs)
 
     return redirected
@@ -106,20 +108,23 @@ def _redirect_tensors() -> None:
 
     def to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if args and _is_cuda(args[0]):
-            args = (CPU, *args[1:])
+            args = (_target, *args[1:])
         return move(self, *args, **kwargs)
 
     def type_(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor | str:
         """Megatron's optimizers compare the name of a tensor's type with "torch.cuda.FloatTensor" and the like."""
         result: torch.Tensor | str = original_type(self, *args, **kwargs)
         if isinstance(result, str) and _calling_module().startswith("megatron."):
-            return result.replace("torch.", "torch.cuda.")
+            return result.replace("meta.", "").replace("torch.", "torch.cuda.")
         return result
 
     def unchanged(self: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
         return self
 
-    _replace(torch.Tensor, to=to, type=type_, cuda=unchanged, pin_memory=unchanged, record_stream=unchanged)
+    def cuda(self: torch.Tensor, *_: object, non_blocking: bool = False, **__: object) -> torch.Tensor:
+        return move(self, _target, non_blocking=non_blocking)
+
+    _replace(torch.Tensor, to=to, type=type_, cuda=cuda, pin_memory=unchanged, record_stream=unchanged)
 
 
 # torch.cuda
@@ -134,7 +139,7 @@ def _current_device() -> torch.device | int:
     """The CPU itself, which every factory takes; but 0 for a function that may write torch.device("cuda", index)."""
     if _wants_an_index(sys._getframe(1).f_code):
         return 0
-    return CPU
+    return _target
 
 
 def _is_available() -> bool:

@@ -17,7 +17,7 @@ from megatron_ext.data.permutation import derive
 from megatron_ext.errors import ConfigError, whole
 from megatron_ext.layout import Layout
 from megatron_ext.mcore import arguments
-from megatron_ext.mcore.runtime import backend, workarounds
+from megatron_ext.mcore.runtime import backend, fake, workarounds
 from megatron_ext.mcore.runtime import cpu as cpu_mode
 from megatron_ext.parallel import World
 
@@ -72,7 +72,10 @@ def initialize(
     _drop_idle_notes()
     if cpu is None:
         cpu = installs.cpu_requested()
-    device = _use_cpu() if cpu else _use_gpu()
+    if fake.current:
+        device = fake.current.start(layout)
+    else:
+        device = _use_cpu() if cpu else _use_gpu()
     if not dist.is_initialized():
         _join_process_group(device, timedelta(minutes=timeout_minutes))
     if backend.lacks_optimizer_kernels():
@@ -81,7 +84,7 @@ def initialize(
     world = World(
         layout=layout,
         device=device,
-        rank=dist.get_rank(),
+        rank=0 if fake.current else dist.get_rank(),  # a rehearsal has no other rank to do rank 0's work
         size=size,
         data_rank=parallel_state.get_data_parallel_rank(),
         data_size=data_size,
@@ -109,6 +112,8 @@ def _seed(*parts: int) -> None:
 
 
 def _world_size() -> int:
+    if fake.current:
+        return fake.current.ranks
     if dist.is_initialized():
         return dist.get_world_size()
     return int(os.environ.get("WORLD_SIZE", 1))

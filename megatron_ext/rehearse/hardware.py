@@ -1,0 +1,71 @@
+"""The GPUs that a job is rehearsed for."""
+
+import re
+from dataclasses import dataclass, replace
+
+from megatron_ext.errors import ConfigError
+
+GIB = 1 << 30
+FIXED_MARGIN = 3 * GIB
+"""For the CUDA context, the workspaces of cuBLAS and cuDNN, and NCCL's buffers."""
+SLACK = 0.05
+"""For the allocator's blocks that are reserved and not in use, as a share of the card."""
+
+
+@dataclass(frozen=True)
+class GPU:
+    """From NVIDIA's data sheets.
+
+    Attributes:
+        name: As the user gave it.
+        memory: In bytes.
+        tflops: Dense, in 16 bits. None if only the memory is known.
+        link: Bytes a second, in one direction, to the other GPUs of its node.
+        network: The same to other nodes, in a usual cluster of these.
+    """
+
+    name: str
+    memory: int
+    tflops: float | None
+    link: float
+    network: float
+
+    @property
+    def margin(self) -> int:
+        """The bytes that are kept free of tensors. A small card, as in a test, keeps a quarter at most."""
+        return int(min(self.memory / 4, FIXED_MARGIN + SLACK * self.memory))
+
+    @property
+    def room(self) -> int:
+        """The bytes that a job's tensors may have."""
+        return self.memory - self.margin
+
+
+_H100 = GPU("h100", 80 * GIB, 989, 450e9, 50e9)
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        GPU("v100", 32 * GIB, 125, 150e9, 12.5e9),
+        GPU("a100-40gb", 40 * GIB, 312, 300e9, 25e9),
+        GPU("a100", 80 * GIB, 312, 300e9, 25e9),
+        GPU("l40s", 45 * GIB, 362, 32e9, 25e9),
+        _H100,
+        GPU("h800", 80 * GIB, 989, 200e9, 50e9),
+        GPU("h200", 140 * GIB, 989, 450e9, 50e9),
+        GPU("b200", 179 * GIB, 2250, 900e9, 50e9),
+    )
+}
+USUAL_TFLOPS = 989.0
+"""Stands in where a GPU is given by its memory, as its links do."""
+
+
+def gpu_named(text: str) -> GPU:
+    """By its name or its memory. A gigabyte is 2^30 bytes here, as on a card's label."""
+    name = text.strip().lower().replace(" ", "")
+    if gpu := GPUS.get(name.removesuffix("-80gb")):
+        return gpu
+    size = re.fullmatch(r"(\d{1,6}(?:\.\d+)?)([mgt])(?:i?b)?", name)
+    if not size or not float(size[1]):
+        raise ConfigError(f"--gpu must be a size such as 80GB, or one of {', '.join(GPUS)}; not {text!r:.100}.")
+    unit = {"m": 1 << 20, "g": GIB, "t": 1 << 40}[size[2]]
+    return replace(_H100, name=text, memory=int(float(size[1]) * unit), tflops=None)

@@ -1,0 +1,123 @@
+"""A whole job's rehearsal. The fields are those of `rehearse --json`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from megatron_ext.layout import Layout
+from megatron_ext.recipe.plan import layout_from
+from megatron_ext.rehearse.hardware import GPU
+from megatron_ext.rehearse.job import Job, RecipeJob
+from megatron_ext.rehearse.processes import run_apart
+from megatron_ext.rehearse.stage import Setting, Stage, rehearse_stage
+
+
+@dataclass(frozen=True)
+class StageReport:
+    """The first rank of one pipeline stage.
+
+    Attributes:
+        peak_bytes: Of its allocated tensors, without the margin. The next five are its parts.
+        resting_bytes: Between two steps.
+        bytes_sent: In a step, by process group.
+    """
+
+    peak_bytes: int
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    logits: int
+    resting_bytes: int
+    bytes_sent: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Report:
+    """At the plan's largest batch and longest sequence.
+
+    Attributes:
+        fits: Whether each stage's peak leaves the margin free.
+        backend: Whose kernels were counted.
+        left_out: The settings that were rehearsed without.
+        flops_per_step: As Megatron counts them. None for a model of the script's own.
+        bubble: The share of a step for which a stage waits, if all stages take equally long.
+        gpu_hours: For the whole run at `mfu`. None if its length or the GPU's speed is unknown.
+    """
+
+    fits: bool
+    ranks: int
+    gpu: str
+    memory_bytes: int
+    margin_bytes: int
+    backend: str
+    left_out: list[str]
+    parameters: int
+    batch_size: int
+    seq_length: int
+    microbatches: int
+    flops_per_step: float | None
+    bubble: float
+    checkpoint_bytes: int
+    mfu: float
+    gpu_hours: float | None
+    stages: list[StageReport]
+
+
+def rehearse(job: Job, setting: Setting, give_up_above: int | None = None) -> list[Stage]:
+    """All stages in order; or only the first and the last, if one of those has more than `give_up_above` bytes."""
+    run = partial(rehearse_stage, job, setting)
+    stages = {}
+    if isinstance(job, RecipeJob):
+        count = layout_from(job.options).pipeline
+    else:
+        stages[0] = run_apart([partial(run, 0)])[0]
+        count = stages[0].outline.layout.pipeline
+    for numbers in ({0, count - 1}, set(range(count))):
+        missing = sorted(numbers - stages.keys())
+        stages |= dict(zip(missing, run_apart([partial(run, number) for number in missing]), strict=True))
+        if give_up_above is not None and peak_of(list(stages.values())) > give_up_above:
+            break
+    return [stages[number] for number in sorted(stages)]
+
+
+def peak_of(stages: Sequence[Stage]) -> int:
+    return max(stage.peak_bytes for stage in stages)
+
+
+def bubble_of(layout: Layout, microbatches: int) -> float:
+    waits = layout.pipeline - 1
+    return waits / (layout.virtual * microbatches + waits)
+
+
+def summarize(job: Job, stages: Sequence[Stage], ranks: int, gpu: GPU, mfu: float) -> Report:
+    outline = stages[0].outline
+    weights = {name: size for stage in stages for name, size in stage.outline.weights.items()}
+    saved = {name: size for stage in stages for name, size in stage.saved.items()}
+    flops = hours = None
+    if outline.flops_per_token:
+        flops = outline.flops_per_token * outline.batch_size * outline.seq_length
+        if job.has_length and gpu.tflops:
+            hours = outline.flops_per_token * outline.tokens / (mfu * gpu.tflops * 1e12) / 3600
+    return Report(
+        fits=peak_of(stages) <= gpu.room,
+        ranks=ranks,
+        gpu=gpu.name,
+        memory_bytes=gpu.memory,
+        margin_bytes=gpu.margin,
+        backend=stages[0].kernels,
+        left_out=stages[0].left_out,
+        parameters=sum(weights.values()),
+        batch_size=outline.batch_size,
+        seq_length=outline.seq_length,
+        microbatches=outline.microbatches,
+        flops_per_step=flops,
+        bubble=bubble_of(outline.layout, outline.microbatches),
+        checkpoint_bytes=sum(saved.values()),
+        mfu=mfu,
+        gpu_hours=hours,
+        stages=[
+            StageReport(stage.peak_bytes, **stage.parts, resting_bytes=stage.resting_bytes, bytes_sent=stage.sent)
+            for stage in stages
+        ],
+    )
