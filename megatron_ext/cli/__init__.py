@@ -55,13 +55,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.parse_args(words)
     command, *arguments = words
     if command == "preprocess":
-        _prepare_to_preprocess()
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # it has no use for NumPy's threads, and without any it can fork
+    if command in ("preprocess", "rehearse"):
+        _collect_garbage_rarely()
     return guarded(lambda: _module_of(command).run(parse(command, arguments)))
 
 
-def _prepare_to_preprocess() -> None:
-    """Before its imports. It has no use for NumPy's threads, and without any it can fork. It makes few cycles."""
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+def _collect_garbage_rarely() -> None:
+    """For the commands that spend much of their time on imports, and make few cycles themselves."""
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)  # spares the collections at the exit
 

@@ -59,4 +59,5 @@ def _layout(options: EvaluateOptions) -> Layout:
         tensor=options.tensor_model_parallel_size,
         pipeline=options.pipeline_model_parallel_size,
         expert=options.expert_model_parallel_size,
+        sequence_parallel=options.sequence_parallel and options.tensor_model_parallel_size > 1,
     )

@@ -31,6 +31,7 @@ class EvaluateOptions(Options):
     tensor_model_parallel_size: RankCount = option(1, "under `launch`: the ranks that share each layer's weights")
     pipeline_model_parallel_size: RankCount = option(1, "the stages over which the layers are spread")
     expert_model_parallel_size: RankCount = option(1, "the ranks over which a layer's experts are spread")
+    sequence_parallel: bool = option(False, "spread the sequence over the tensor-parallel ranks, as experts need")
     saved: SavedOptions = group(SavedOptions, "the checkpoint")
 
     def check(self) -> None:

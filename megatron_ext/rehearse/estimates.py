@@ -51,7 +51,9 @@ class Estimator:
         job, layout = self.job, choice.layout
         microbatches = self._microbatches(layout)
         passes = self._size("num_layers") / layout.pipeline * microbatches  # of a layer, on one rank
-        flops = (job.flops_per_token or 0) * job.batch_size * job.seq_length / self.ranks
+        head = 6 * self._size("hidden_size") * self._size("vocab_size")  # all stages wait for the last, which has it
+        per_token = (job.flops_per_token or 0) + (layout.pipeline - 1) * head
+        flops = per_token * job.batch_size * job.seq_length / self.ranks
         work = flops / (_MATRIX_EFFICIENCY * (self.gpu.tflops or USUAL_TFLOPS) * 1e12) + passes * _SECONDS_A_LAYER
         work += passes * self._seconds_of_layer_traffic(layout)
         if choice.recomputes:

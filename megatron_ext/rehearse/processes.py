@@ -17,6 +17,7 @@ from megatron_ext.signals import die_with_parent
 T = TypeVar("T")
 
 _MOST_AT_ONCE = 8
+_USUAL_THRESHOLD = 700
 
 
 def run_apart(works: Sequence[Callable[[], T]]) -> list[T]:
@@ -60,6 +61,7 @@ def _work_and_answer(work: Callable[[], object], pipe: Connection) -> None:
     """It is silent, as its losses and counts are made up, and so would be its warnings of them."""
     die_with_parent()
     gc.freeze()
+    gc.set_threshold(_USUAL_THRESHOLD)  # a tensor in a cycle lives as long as it would in a real rank
     sys.stdout = sys.stderr
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)

@@ -167,9 +167,9 @@ def _outline(trainer: Trainer) -> Outline:
 
 
 def _enough_microbatches(layout: Layout, stage: int) -> int:
-    """With more, the stage would only repeat itself: it never holds more in flight than its warm-up has begun."""
+    """With more, the stage would only repeat itself: it holds no more microbatches than its warm-up has begun."""
     if layout.virtual > 1:
-        return 3 * layout.pipeline
+        return 2 * layout.pipeline
     return layout.pipeline - stage + 1
 
 

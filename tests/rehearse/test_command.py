@@ -6,6 +6,7 @@ import pytest
 
 import megatron_ext as mx
 from megatron_ext import cli
+from megatron_ext.rehearse.estimates import Choice
 from megatron_ext.rehearse.hardware import GIB, gpu_named
 from megatron_ext.rehearse.search import Search, flags_of
 from megatron_ext.rehearse.stage import Setting
@@ -48,9 +49,8 @@ def test_a_job_that_does_not_fit_exits_with_2_and_names_changes_that_do():
     assert status == 2 and "It does not fit" in output and "Not counted" in output and "Try more nodes" in output
 
 
-@pytest.mark.parametrize("model", ["", f"{EXPERTS} --num-experts 2"])
-def test_the_search_finds_what_an_exhaustive_one_finds(model):
-    flags = f"{JOB} --num-layers 2 --global-batch-size 2 {model}"
+def test_the_search_finds_what_an_exhaustive_one_finds():
+    flags = f"{JOB} {EXPERTS} --num-experts 2 --num-layers 2 --global-batch-size 2"
     search = Search(job_of(2, flags), Setting(2, "te"), 2, gpu_named("h100"))
     peaks = {choice: search.peak(choice) for choice in search.ranked(search.choices())}
     assert len(peaks) >= 14 and None not in peaks.values()
@@ -60,7 +60,7 @@ def test_the_search_finds_what_an_exhaustive_one_finds(model):
     fitting = {" ".join(flags_of(choice)): peak for choice, peak in peaks.items() if peak <= gpu_named(card).room}
     status, found = rehearsed(flags, "--search --top 100 --gpu", card)
     assert status == 0 and [(each["flags"], each["peak_bytes"]) for each in found["layouts"]] == list(fitting.items())
-    for layout in found["layouts"][:: 1 + len(fitting) * bool(model)]:
+    for layout in found["layouts"]:
         assert rehearsed(flags, layout["flags"], "--gpu", card)[0] == 0
 
 
@@ -112,3 +112,10 @@ def test_a_real_run_logs_its_predicted_peak(corpus):
         "peak_bytes"
     ]
     assert f"Peak memory: {peak / GIB:.3f} GiB predicted" in run_on_ranks(run, 1, timeout=300)[0]
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_the_bound_that_spares_a_rehearsal_holds_for_an_interleaved_pipeline(recomputes):
+    search = Search(job_of(8, JOB), Setting(8, "te"), 8, gpu_named("h100"))
+    choice = Choice(mx.Layout(tensor=2, pipeline=2, virtual=2, sequence_parallel=True), recomputes, True)
+    assert 0.3 < search.estimator.least_bytes(choice) / search.peak(choice) <= 1

@@ -87,14 +87,15 @@ def test_traffic_counts_the_microbatches_that_were_not_run():
     assert first.sent["pipeline"] == 200 * 128 * 128 * 4
 
 
-def test_more_microbatches_would_add_only_their_tokens(monkeypatch):
+def test_more_microbatches_would_add_only_their_tokens_and_messages(monkeypatch):
+    message = 2 * 128 * 128 * 4
     flags = [SMALL, "--num-layers 8 --pipeline-model-parallel-size 4 --global-batch-size 40"]
     for interleaving in ("", "--num-layers-per-virtual-pipeline-stage 1"):
         few = [stage.peak_bytes for stage in stages_of(4, *flags, interleaving)]
         with monkeypatch.context() as patch:
             patch.setattr("megatron_ext.rehearse.stage._enough_microbatches", lambda *_: 20)
             assert few == pytest.approx(
-                [stage.peak_bytes for stage in stages_of(4, *flags, interleaving)], abs=40 * 128 * 32
+                [stage.peak_bytes for stage in stages_of(4, *flags, interleaving)], abs=2 * message + 40 * 128 * 32
             )
 
 

@@ -8,8 +8,10 @@ import pytest
 import megatron_ext as mx
 from megatron_ext import cli
 from megatron_ext.distcp import table_of_contents
+from megatron_ext.mcore import VERSION
 from megatron_ext.testing import run_on_ranks
 from tests.helpers import RAMP, TINY, column, command, pretrain, process, records, words
+from tests.recipe.test_like_stock import JOBS
 from tests.weights.support import LLAMA, evaluate
 
 
@@ -30,7 +32,15 @@ def test_the_command_gives_the_runs_own_full_validation(corpus, run, exported):
 def test_packed_rows_and_experts_need_no_flags(corpus):
     flags = "--num-experts 4 --moe-router-topk-scaling-factor 2 --reset-attention-mask --eod-mask-loss"
     pretrain(1, corpus, "run", flags, "--full-validation --train-iters 3")
-    result = evaluate("run --split 80,20,0 --expert-model-parallel-size 2 --data-path", corpus, ranks=2)
+    for layout in ("--expert-model-parallel-size 2", "--tensor-model-parallel-size 2 --sequence-parallel"):
+        result = evaluate("run --split 80,20,0 --data-path", corpus, layout, ranks=2)
+        assert [result["loss"]] == pytest.approx(column("run", "valid_loss"), abs=1e-5)
+
+
+@pytest.mark.skipif(VERSION < (0, 21), reason="local latent attention needs megatron-core 0.21")
+def test_a_model_like_deepseeks_needs_no_flags(corpus):
+    pretrain(2, corpus, "run", JOBS["DeepSeek"], "--full-validation --train-iters 2")
+    result = evaluate("run --split 80,20,0 --data-path", corpus)
     assert [result["loss"]] == pytest.approx(column("run", "valid_loss"), abs=1e-5)
 
 

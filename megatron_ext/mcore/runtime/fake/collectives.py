@@ -77,6 +77,8 @@ class Collectives:
         return _Done()
 
     def new_group(self, ranks: Sequence[int] | None = None, *_: object, **__: object) -> Any:
+        if ranks is not None and dist.get_rank() not in ranks:  # thousands of groups, in a large job
+            return dist.GroupMember.NON_GROUP_MEMBER
         return self._new_group(ranks)
 
     def barrier(self, *_: object, **__: object) -> _Done:

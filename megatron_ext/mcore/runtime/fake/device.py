@@ -45,13 +45,18 @@ class FakeDevice(TorchDispatchMode):
         self.synchronisations: Counter[str] = Counter()
         self._outlines: dict[Hashable, Any] = {}
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled here, so torch need not guard each call against that."""
+        return False
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func.is_view:
+            return func(*args, **kwargs)
         inputs = _tensors_in((*args, *kwargs.values()))
         is_on_device = any(each.is_meta for each in inputs)
         if not is_on_device and kwargs.get("device") != DEVICE:
-            return func(*args, **kwargs)
-        if func.is_view:
             return func(*args, **kwargs)
         if torch.Tag.inplace_view in func.tags:  # such as `resize_` and `transpose_`
             self.meter.block_of(func(*args, **kwargs))
@@ -148,7 +153,7 @@ def _tensors_in(values: Iterable[object]) -> list[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor):
             tensors.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)) and value and type(value[0]) is not int:
             tensors += _tensors_in(value)
     return tensors
 
@@ -160,7 +165,9 @@ def _storages_of(tensors: list[torch.Tensor]) -> set[int]:
 def _described(value: Any) -> object:
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride(), value.dtype
-    if isinstance(value, list | tuple):
+    if type(value) is list and value and type(value[0]) is int:  # a shape, as in most calls
+        return tuple(value)
+    if isinstance(value, (list, tuple)):
         return tuple(map(_described, value))
     return type(value), value
 

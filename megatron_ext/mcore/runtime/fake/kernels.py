@@ -34,7 +34,7 @@ def install(kernels: Kernels, meter: Meter, collectives: Collectives) -> None:
 
     def as_one_kernel(function: Any) -> Callable[..., Any] | None:
         if kernels == "te" and function is unfused_rope:
-            return _fused(function, meter)
+            return lambda hidden, *_, **__: _Rope.apply(hidden)
         if uncompiled := getattr(function, "_torchdynamo_orig_callable", None):  # Megatron's `jit_fuser`
             return _fused(uncompiled, meter)
         return None
@@ -65,6 +65,18 @@ def _dropout(hidden: torch.Tensor, p: float = 0.5, training: bool = True, inplac
     if not (p and training):
         return hidden
     return torch.native_dropout(hidden, p, True)[0]
+
+
+class _Rope(torch.autograd.Function):
+    """Transformer Engine's keeps only the angles, which all layers share."""
+
+    @staticmethod
+    def forward(context: Any, hidden: torch.Tensor) -> torch.Tensor:
+        return hidden.new_empty(hidden.shape)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient.new_empty(gradient.shape)
 
 
 class _RMSNorm(torch.autograd.Function):
