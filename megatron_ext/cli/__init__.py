@@ -55,15 +55,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.parse_args(words)
     command, *arguments = words
     if command == "preprocess":
-        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # it has no use for NumPy's threads, and without any it can fork
-    if command in ("preprocess", "rehearse"):
-        _collect_garbage_rarely()
+        _prepare_to_preprocess()
+    if command in ("preprocess", "rehearse"):  # much of their time goes to imports, which collections slow down
+        gc.set_threshold(100_000)
     return guarded(lambda: _module_of(command).run(parse(command, arguments)))
 
 
-def _collect_garbage_rarely() -> None:
-    """For the commands that spend much of their time on imports, and make few cycles themselves."""
-    gc.set_threshold(100_000)
+def _prepare_to_preprocess() -> None:
+    """Before its imports. It has no use for NumPy's threads, and without any it can fork."""
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     atexit.register(gc.freeze)  # spares the collections at the exit
 
 

@@ -82,7 +82,7 @@ class Architecture(msgspec.Struct, frozen=True, kw_only=True):
         idle = []
         if self.add_bias_linear:
             idle.append("add_qkv_bias")
-        if self.position_embedding_type != "rope" and not (self.further_settings or {}).get("multi_latent_attention"):
+        if self.position_embedding_type != "rope" and not self.further_settings:  # latent attention has its own rope
             idle += [name for name in self.__struct_fields__ if name.startswith("rotary_")]
         if not self.num_moe_experts:
             idle += [name for name in self.__struct_fields__ if name.startswith("moe_")]

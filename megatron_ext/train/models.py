@@ -68,7 +68,9 @@ def build_saved(world: World, saved: SavedModel, keywords: Mapping[str, Any]) ->
     """The work of `load_model`."""
     if saved.manifest and not fake.current:
         verified_manifest(world, saved.path)
-    chunks = build_gpt(world, **{**gpt_keywords(saved.architecture), "forward_only": True, **keywords})
+    own = gpt_keywords(saved.architecture) | {"forward_only": True}
+    own["multi_latent_attention"] = world.from_rank_0(saved.has_latent_attention)
+    chunks = build_gpt(world, **{**own, **keywords})
     built = architecture_of(chunks[0]).without_idle()
     for name, stored, running in saved.architecture.without_idle().differences(built):
         raise ResumeError(f"{saved.path} holds a model with {name} {stored}, and this one has {running}.")

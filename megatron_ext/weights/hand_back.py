@@ -98,6 +98,7 @@ def _flags(saved: SavedModel, manifest: Manifest) -> Namespace:
         padded_vocab_size=model.vocab_size,
         untie_embeddings_and_output_weights=not model.share_embeddings_and_output_weights,
         group_query_attention=model.num_query_groups != model.num_attention_heads,
+        multi_latent_attention=saved.has_latent_attention(),
         num_experts=model.num_moe_experts,
         swiglu=model.activation_func == "silu",
         squared_relu=model.activation_func == "squared_relu",

@@ -20,6 +20,7 @@ from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.runfolder.manifest import Manifest
 
 _POSITIONS = "embedding.position_embeddings.weight"
+_LATENT_KEYS = ".linear_kv_down_proj."
 
 log = get_logger(__name__)
 
@@ -63,6 +64,10 @@ class SavedModel:
         names = ("reset_position_ids", "reset_attention_mask", "eod_mask_loss")
         masks = Masks(**{name: bool(stock.flags.get(name)) for name in names})
         return cls(path, stock.architecture, stock.flags["seq_length"], masks, None, None)
+
+    def has_latent_attention(self) -> bool:
+        """The settings do not tell: it is the default of the configuration's class that such a model has."""
+        return any(_LATENT_KEYS in key for key in table_of_contents.read(self.path).tensors)
 
     def completed(self, given: Mapping[str, Any], needs_vocabulary: bool = False) -> Self:
         """With a value for every setting. Release 0.1.0 and Megatron's own loop leave some unrecorded.

@@ -39,7 +39,7 @@ def test_packed_rows_and_experts_need_no_flags(corpus):
 
 @pytest.mark.skipif(VERSION < (0, 21), reason="local latent attention needs megatron-core 0.21")
 def test_a_model_like_deepseeks_needs_no_flags(corpus):
-    pretrain(2, corpus, "run", JOBS["DeepSeek"], "--full-validation --train-iters 2")
+    pretrain(2, corpus, "run", JOBS["DeepSeek"], "--full-validation --train-iters 3")
     result = evaluate("run --split 80,20,0 --data-path", corpus)
     assert [result["loss"]] == pytest.approx(column("run", "valid_loss"), abs=1e-5)
 

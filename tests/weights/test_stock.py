@@ -16,6 +16,7 @@ from megatron_ext.mcore import VERSION
 from megatron_ext.testing import run_on_ranks
 from tests.helpers import column, command, pretrain, words
 from tests.recipe.test_like_stock import COMMON, GROUPED, stock_job
+from tests.recipe.test_like_stock import JOBS as LIKE_STOCK
 from tests.weights.support import config_in, evaluate, export
 
 needs_the_wheel = pytest.mark.skipif(VERSION < (0, 21), reason="the example script is for megatron-core 0.21")
@@ -30,7 +31,8 @@ JOBS = {
     "distributed": f"{LLAMA} {DISTRIBUTED} --overlap-grad-reduce --ddp-bucket-size 9000",
     "distributed, PP=2": f"{DISTRIBUTED} --pipeline-model-parallel-size 2",
     "experts": f"{LLAMA} {DISTRIBUTED} {EXPERTS}",
-    "bf16": f"{LLAMA} --bf16",
+    "bf16": f"{LLAMA} --bf16 --no-rope-freq 2",
+    "DeepSeek": f"{LIKE_STOCK['DeepSeek']} --num-layers 4",
 }
 
 

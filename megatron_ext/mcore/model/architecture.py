@@ -93,6 +93,8 @@ def gpt_keywords(model: Architecture) -> dict[str, Any]:
         "rope_scaling_factor": keywords.pop("rotary_scaling") or None,
         "bias_activation_fusion": keywords.pop("gelu_form") == "tanh",
         "ffn_hidden_size": model.ffn_hidden_size,
+        "rotary_base": model.rotary_base,
+        "rotary_percent": model.rotary_percent,
     }
     if keywords.get("window_size"):
         keywords["window_size"] = tuple(keywords["window_size"])
@@ -102,7 +104,15 @@ def gpt_keywords(model: Architecture) -> dict[str, Any]:
 def further_settings_in_flags(flags: Mapping[str, Any]) -> dict[str, Setting]:
     """`Architecture.further_settings` for the parsed flags of a stock script, which may be of another version."""
     kind = MLATransformerConfig if flags.get("multi_latent_attention") else TransformerConfig
-    return _further_settings({name: value for name, value in flags.items() if not _OTHER_MODELS.match(name)}, kind)
+    values = {name: value for name, value in flags.items() if not _OTHER_MODELS.match(name)}
+    # These three are filled in only when the configuration is made.
+    if values.get("rope_type", "") is None:
+        del values["rope_type"]
+    if kind is MLATransformerConfig and values.get("attention_latent_norm_epsilon") is None:
+        values["attention_latent_norm_epsilon"] = flags.get("layernorm_epsilon", flags.get("norm_epsilon"))
+    if isinstance(period := values.get("no_rope_freq"), int) and period:
+        values["no_rope_freq"] = [int(number % period == 0) for number in range(1, flags["num_layers"] + 1)]
+    return _further_settings(values, kind)
 
 
 def _further_settings(values: Mapping[str, Any], kind: Any) -> dict[str, Setting]:
