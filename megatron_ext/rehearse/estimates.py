@@ -90,7 +90,7 @@ class Estimator:
         mlp = self._size("ffn_hidden_size")
         if model.num_moe_experts:
             mlp = self._size("moe_ffn_hidden_size") * self._size("moe_router_topk")
-        if further.get("multi_latent_attention"):
+        if self.job.has_latent_attention:
             attention = 0
         if further.get("moe_expert_capacity_factor"):
             mlp = 0

@@ -4,7 +4,6 @@ import os
 import runpy
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NoReturn, TypeAlias
 
@@ -20,6 +19,8 @@ from megatron_ext.recipe.plan import given_vocabulary, layout_from, plan_from
 from megatron_ext.recipe.tokenizer import TokenizerOptions
 from megatron_ext.recipe.training_options import LearningRateOptions, ProcessOptions, TrainerOptions, WandbOptions
 from megatron_ext.train.trainer import Trainer
+
+_PAST_ANY_RAMP = 2**48  # samples
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class RecipeJob:
             revision=None,
             data=data,
             tokenizer=TokenizerOptions(),
-            batch=batch if has_length else replace(batch, train_iters=1, train_epochs=None),
+            batch=batch if has_length else replace(batch, train_samples=_PAST_ANY_RAMP, train_epochs=None),
             translated=replace(given.translated, vocab_size=vocab_size),
             optimizer=replace(given.optimizer, lr=given.optimizer.lr or 1.0),
             learning_rate=LearningRateOptions(),
@@ -80,7 +81,7 @@ def _from_the_data(options: PretrainOptions, ranks: int) -> tuple[int, BatchOpti
     size = vocabulary.size if vocabulary and not options.from_pretrained else options.translated.vocab_size
     batch = options.batch
     if size is None or batch.train_epochs:
-        with suppress(CorpusError, ConfigError):
+        try:
             measured = batch if batch.train_epochs else replace(BatchOptions(), train_iters=1)
             data_size = layout_from(options).data_parallel_size(ranks)
             plan = plan_from(replace(options, batch=measured), data_size)
@@ -88,6 +89,9 @@ def _from_the_data(options: PretrainOptions, ranks: int) -> tuple[int, BatchOpti
                 size = tokenizer["vocab_size"]
             if batch.train_epochs:
                 batch = replace(batch, train_epochs=None, train_samples=plan.samples)
+        except (CorpusError, ConfigError) as error:
+            if size is None:
+                raise ConfigError(f"--vocab-size must be given, as the corpora do not tell it: {error}") from None
     if size is None:
         raise ConfigError("--vocab-size must be given, as there is no corpus here whose sidecar tells it.")
     return size, batch

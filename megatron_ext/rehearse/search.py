@@ -182,6 +182,7 @@ class Search:
             expert_model_parallel_size=layout.expert,
             expert_tensor_parallel_size=layout.expert_tensor,
             num_distributed_optimizer_instances=layout.optimizer_instances,
+            use_tp_pp_dp_mapping=options.layout.use_tp_pp_dp_mapping,
             sequence_parallel=layout.sequence_parallel,
         )
         model = replace(

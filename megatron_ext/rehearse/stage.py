@@ -58,6 +58,7 @@ class Outline:
         microbatches: In such a step.
         seq_length: The plan's longest.
         tokens: In the whole run.
+        has_latent_attention: Whether keys and values are compressed.
         flops_per_token: None for a model of the script's own.
         weights: The elements of each tensor of the whole model that the stage has a part of.
     """
@@ -69,6 +70,7 @@ class Outline:
     microbatches: int
     seq_length: int
     tokens: int
+    has_latent_attention: bool
     flops_per_token: float | None
     weights: dict[str, int]
 
@@ -161,6 +163,7 @@ def _outline(trainer: Trainer) -> Outline:
         microbatches=batch_size // (layout.micro_batch_size * world.data_size),
         seq_length=seq_length,
         tokens=plan.tokens,
+        has_latent_attention=bool(chunks.unwrap(model[0]).config.multi_latent_attention),
         flops_per_token=flops.flops_per_token(model[0], seq_length),
         weights={piece.key: math.prod(piece.whole_shape) for piece in pieces if "expert_bias" not in piece.key},
     )
