@@ -130,16 +130,29 @@ class BatchSchedule:
             previous_size = size
         return cls(tuple(points))
 
-    def resolve(self, seq_length: int | None) -> "BatchSchedule":
+    def resolve(self, seq_length: "int | SeqLengthSchedule | None") -> "BatchSchedule":
         """The same schedule with tokens turned into samples, rounded down.
 
         Args:
             seq_length: Tokens in a sample. None will do for a schedule that counts no tokens.
         """
+        if isinstance(seq_length, SeqLengthSchedule):
+            return self._resolve_under(seq_length)
         table = [(start.samples(seq_length), size) for start, size in self._points]
         if self._increment:
             (_, first_size), (length, final_size) = table
             return self.from_table(_ramp_table(first_size, final_size, self._increment, length))
+        return self._from_stages(table)
+
+    def _resolve_under(self, lengths: "SeqLengthSchedule") -> "BatchSchedule":
+        """A ramp in tokens rises at the counts of tokens at which it would with the first length alone."""
+        if not self._increment:
+            return self._from_stages([(lengths.samples_in(start), size) for start, size in self._points])
+        first_length = lengths.length_at(0)
+        rises = self.resolve(first_length).table
+        return self.from_table((lengths.samples_within(start * first_length), size) for start, size in rises)
+
+    def _from_stages(self, table: list[tuple[int, int]]) -> "BatchSchedule":
         if len({start for start, _ in table}) < len(table):
             raise ConfigError(f"two batch stages start at the same sample: {sorted(table)}.")
         return self.from_table(sorted(table))
@@ -188,6 +201,11 @@ class BatchSchedule:
                 break
             steps -= stage.steps
         return stage.consumed + steps * stage.size
+
+    def boundary_from(self, consumed: int) -> int:
+        """The first count of samples at which a step begins, from `consumed` on."""
+        boundary = self.consumed_after(self.steps_in(consumed))
+        return boundary if boundary == consumed else boundary + self.size_at(boundary)
 
     def stages_from(self, consumed: int = 0, until: int | None = None) -> Iterator[BatchStage]:
         """The coming steps, grouped by size.
@@ -262,6 +280,30 @@ class SeqLengthSchedule:
     """
 
     table: Table
+
+    @classmethod
+    def of(cls, entries: Iterable[tuple[int, int]]) -> "SeqLengthSchedule":
+        """From entries in order. Of two at one count the later holds, and those that change nothing are left out."""
+        runs = itertools.groupby(dict(entries).items(), key=lambda entry: entry[1])
+        return cls(tuple(next(run) for _, run in runs))
+
+    def changed_at(self, consumed: int, length: int) -> "SeqLengthSchedule":
+        """With `length` for all samples after the first `consumed`."""
+        return self.of([*(entry for entry in self.table if entry[0] < consumed), (consumed, length)])
+
+    def lengths_between(self, start: int, stop: int) -> list[int]:
+        """Those of the samples from `start` to `stop`, each once. Without any such sample, that at `start`."""
+        later = (length for at, length in self.table if start < at < stop)
+        return list(dict.fromkeys([self.length_at(start), *later]))
+
+    def samples_in(self, duration: Duration) -> int:
+        """A duration in samples or tokens that begins with the run, as samples."""
+        return self.samples_within(int(duration.amount)) if duration.unit == "tokens" else int(duration.amount)
+
+    def samples_within(self, tokens: int) -> int:
+        """The most samples that have no more than so many tokens."""
+        start, length = self.table[bisect_right(self.table, tokens, key=lambda at: self.tokens_after(at[0])) - 1]
+        return start + (tokens - self.tokens_after(start)) // length
 
     def length_at(self, consumed: int) -> int:
         """The length of the samples that follow the first `consumed`."""

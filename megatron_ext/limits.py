@@ -11,6 +11,9 @@ BATCH_SIZE = 2**24
 
 SEQ_LENGTH = 2**30
 
+PACKED_SEQ_LENGTH = 2**24
+"""With best-fit packing, which keeps a count for each length of document."""
+
 LAYERS = 2**16
 """In a model, and likewise heads and experts in a layer."""
 

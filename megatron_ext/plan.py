@@ -1,8 +1,7 @@
 """`Plan`: what a model learns from. It maps steps to positions, and positions to documents."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
@@ -12,10 +11,27 @@ from megatron_ext.corpus.reader import Corpus, common_tokenizer
 from megatron_ext.data.description import PlanDescription, to_json
 from megatron_ext.data.source import Source, Span
 from megatron_ext.errors import ConfigError, CorpusError, whole
-from megatron_ext.units import Duration
+from megatron_ext.lengths import LengthStages
+from megatron_ext.units import UNITS, Duration
 
 Sets: TypeAlias = Source | Mapping[str, Source] | None
 """Evaluation data as the user gives it: one dataset, several by name, or none."""
+
+_SOURCES_NAMED = 5
+
+
+@dataclass(frozen=True)
+class _Given:
+    """A plan's arguments, with tokens not yet turned into samples. `lengths` overrules `stages` in a run under way."""
+
+    data: Source
+    batch: BatchSchedule
+    length: str
+    valid: dict[str, Source]
+    test: dict[str, Source]
+    stages: LengthStages
+    token_order: bool
+    lengths: SeqLengthSchedule | None = None
 
 
 @dataclass(frozen=True, init=False, eq=False)
@@ -31,9 +47,12 @@ class Plan:
         length: In steps, samples, tokens or epochs, such as "10B tokens". The plan has the whole batches that fit.
         valid: A validation dataset, or several by name.
         test: A test dataset, or several by name.
+        seq_length: Stages, such as `{"0 tokens": 4096, "900B tokens": 32768}`, which may also count samples or steps.
+            Datasets with the default shuffle then get `shuffle="tokens"`. Each dataset must have one of these
+            lengths, and an evaluation set keeps its own.
 
     Attributes:
-        data: The training data.
+        data: The training data. With stages, it reads the samples of the first length.
         batch: The batch schedule, with tokens turned into samples.
         length: The length as it was given.
         valid: The validation sets by name. A single one is called "valid".
@@ -49,22 +68,49 @@ class Plan:
     test: Mapping[str, Source]
     steps: int
     samples: int
+    _given: _Given = field(repr=False)
+    _lengths: SeqLengthSchedule = field(repr=False)
+    _by_length: Mapping[int, Source] = field(repr=False)
 
     def __init__(
-        self, data: Source, batch: BatchSchedule, length: str, *, valid: Sets = None, test: Sets = None
+        self,
+        data: Source,
+        batch: BatchSchedule,
+        length: str,
+        *,
+        valid: Sets = None,
+        test: Sets = None,
+        seq_length: Mapping[str, int] | None = None,
     ) -> None:
         if not isinstance(data, Source):
             raise ConfigError(f"a Plan's data is a GPTDataset or a Blend, not {data!r}.")
         data.check_overrides("a Plan")
         if not isinstance(batch, BatchSchedule):
             raise ConfigError(f"a Plan's batch is a BatchSchedule, such as BatchSchedule.constant(256), not {batch!r}.")
+        stages = LengthStages.constant(data.seq_length) if seq_length is None else LengthStages.parse(seq_length)
+        if data.seq_length not in stages.lengths:
+            raise ConfigError(f"the data has seq_length {data.seq_length}, and the stages have {stages.lengths}.")
+        valid = _sets_by_name(valid, "valid", stages.lengths)
+        test = _sets_by_name(test, "test", stages.lengths)
+        self._work_out(_Given(data, batch, length, valid, test, stages, token_order=seq_length is not None))
+
+    def _work_out(self, given: _Given) -> None:
+        lengths = given.lengths or given.stages.resolve(given.batch.resolve)
+        data = given.data.in_token_order() if given.token_order else given.data
+        by_length = {data.seq_length: data}
+        if lengths.table != ((0, data.seq_length),):
+            by_length = {length: data.with_lengths(lengths, length) for _, length in lengths.table}
+        length = given.length
         set_fields = vars(self).update  # plain assignment is closed to a frozen dataclass
         set_fields(
-            data=data,
-            batch=batch.resolve(data.seq_length),
+            _given=given,
+            _lengths=lengths,
+            _by_length=by_length,
+            data=by_length[lengths.length_at(0)],
+            batch=given.batch.resolve(lengths),
             length=length,
-            valid=_sets_by_name(valid, "valid", data.seq_length),
-            test=_sets_by_name(test, "test", data.seq_length),
+            valid=MappingProxyType(given.valid),
+            test=MappingProxyType(given.test),
         )
         if shared := self.valid.keys() & self.test.keys():
             raise ConfigError(f"{min(shared)!r} names both a validation set and a test set; the logs need two names.")
@@ -80,18 +126,24 @@ class Plan:
 
     @property
     def seq_length(self) -> int:
-        """Tokens in a sample of `data` and of the evaluation sets. For one step, ask `seq_length_at`."""
+        """Tokens in a sample of the first step. For another, ask `seq_length_at`."""
         return self.data.seq_length
 
-    @cached_property
+    @property
     def seq_lengths(self) -> SeqLengthSchedule:
-        """The sequence length at each point of the run. It is that of `data` throughout."""
-        return SeqLengthSchedule(((0, self.seq_length),))
+        """The sequence length at each point of the run."""
+        return self._lengths
+
+    @property
+    def longest_seq_length(self) -> int:
+        """Among the training data of all stages, and the evaluation sets."""
+        sets = [*self.valid.values(), *self.test.values()]
+        return max([*self.data_by_seq_length, *(data.seq_length for data in sets)])
 
     @property
     def data_by_seq_length(self) -> Mapping[int, Source]:
         """The training data for each length in `seq_lengths`."""
-        return {self.seq_length: self.data}
+        return self._by_length
 
     @property
     def tokens(self) -> int:
@@ -121,12 +173,25 @@ class Plan:
             duration: In steps, samples, tokens or epochs.
             what: Names the setting in an error.
         """
-        parsed = Duration.parse(duration, what, ("steps", "samples", "tokens", "epochs"))
+        parsed = Duration.parse(duration, what, UNITS)
         if parsed.unit == "steps":
             return self.batch.consumed_after(int(parsed.amount))
+        if parsed.unit == "samples":
+            return int(parsed.amount)
+        return self.seq_lengths.samples_within(self.tokens_in(duration))
+
+    def tokens_in(self, duration: str) -> int:
+        """Turn a duration that begins with the run into tokens.
+
+        Args:
+            duration: In steps, samples, tokens or epochs.
+        """
+        parsed = Duration.parse(duration, "a duration", UNITS)
+        if parsed.unit == "tokens":
+            return int(parsed.amount)
         if parsed.unit == "epochs":
-            return int(parsed.amount * len(self.data))
-        return parsed.samples(self.seq_length)
+            return int(parsed.amount * len(self.data)) * self.seq_length
+        return self.tokens_after(self.samples_in(duration))
 
     def positions(self, step: int) -> range:
         """The positions in `data` of a step's global batch.
@@ -208,7 +273,56 @@ class Plan:
         Args:
             batch: Its batch schedule.
         """
-        return Plan(self.data, batch, self.length, valid=self.valid, test=self.test)
+        return _plan_of(replace(self._given, batch=batch))
+
+    def as_it_runs(
+        self,
+        running: Callable[[BatchSchedule], BatchSchedule],
+        past: SeqLengthSchedule | None = None,
+        consumed: int = 0,
+    ) -> "Plan":
+        """With the changes of length on the steps of a real run, and with all that counts tokens moved to suit.
+
+        Args:
+            running: From this plan's batch sizes to those that the run has.
+            past: The run's lengths so far.
+            consumed: The samples that it has consumed.
+        """
+        given = self._given
+        return self.with_lengths(
+            given.stages.resolve(lambda under: running(given.batch.resolve(under)), past, consumed)
+        )
+
+    def with_lengths(self, lengths: SeqLengthSchedule, length: str | None = None) -> "Plan":
+        """With these lengths in place of its stages.
+
+        Args:
+            lengths: Each change must fall between two steps.
+            length: That of the run, in place of this plan's.
+        """
+        return _plan_of(replace(self._given, lengths=lengths, length=length or self.length))
+
+    def in_other_order(self) -> "Plan":
+        """Without the `shuffle="tokens"` that its stages have chosen; or, if it has none, with that."""
+        return _plan_of(replace(self._given, token_order=not self._given.token_order))
+
+    def repeats(self, consumed: int = 0) -> list[str]:
+        """A sentence for each change of length that makes text repeat within an epoch.
+
+        Args:
+            consumed: Changes before this count of samples are left out.
+        """
+        sentences = []
+        for start, length in self.seq_lengths.table[1:]:
+            if consumed <= start < self.samples and (shares := self.data.repeats_at(start)):
+                most = sorted(shares, key=shares.__getitem__, reverse=True)[:_SOURCES_NAMED]
+                sentences.append(
+                    f"the change to {length} tokens at step {self.batch.steps_in(start) + 1} will repeat text that the "
+                    f"epoch has had: {', '.join(f'{100 * shares[name]:.3g}% of {name}' for name in most)}"
+                    f"{' and less of others' * (len(most) < len(shares))}, until that source's epoch ends. "
+                    'Only a stream with shuffle="tokens" changes its length without that.'
+                )
+        return sentences
 
     @property
     def description(self) -> PlanDescription:
@@ -219,6 +333,7 @@ class Plan:
             length=self.length,
             valid={name: data.description for name, data in self.valid.items()},
             test={name: data.description for name, data in self.test.items()},
+            seq_lengths=self.seq_lengths.table if len(self.seq_lengths.table) > 1 else (),
         )
 
     def describe(self) -> dict[str, Any]:
@@ -233,15 +348,22 @@ class Plan:
 
     def __reduce__(self) -> tuple[Callable[..., "Plan"], tuple[object, ...]]:
         """Pickle the arguments, as the read-only views of the sets cannot be pickled."""
-        return _rebuild, (self.data, self.batch, self.length, dict(self.valid), dict(self.test))
+        return _plan_of, (self._given,)
+
+
+def _plan_of(given: _Given) -> Plan:
+    plan = Plan.__new__(Plan)
+    plan._work_out(given)
+    return plan
 
 
 def _rebuild(data: Source, batch: BatchSchedule, length: str, valid: Sets, test: Sets) -> Plan:
+    """Release 0.1.0 pickled a plan as a call of this."""
     return Plan(data, batch, length, valid=valid, test=test)
 
 
-def _sets_by_name(sets: Sets, default_name: str, seq_length: int) -> Mapping[str, Source]:
-    """Evaluation sets as a read-only mapping. They need the `seq_length` of the training data."""
+def _sets_by_name(sets: Sets, default_name: str, seq_lengths: list[int]) -> dict[str, Source]:
+    """Each needs one of the `seq_lengths` of the training data."""
     named: dict[str, Source] = {}
     if isinstance(sets, Mapping):
         named.update(sets)
@@ -251,6 +373,7 @@ def _sets_by_name(sets: Sets, default_name: str, seq_length: int) -> Mapping[str
         if not isinstance(data, Source):
             raise ConfigError(f"the {default_name} set {name!r} must be a GPTDataset or a Blend, not {data!r}.")
         data.check_overrides("a Plan")
-        if data.seq_length != seq_length:
-            raise ConfigError(f"set {name!r} has seq_length {data.seq_length}; the training data has {seq_length}.")
-    return MappingProxyType(named)
+        if data.seq_length not in seq_lengths:
+            trained = " and ".join(map(str, seq_lengths))
+            raise ConfigError(f"set {name!r} has seq_length {data.seq_length}; the training data has {trained}.")
+    return named

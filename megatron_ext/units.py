@@ -3,11 +3,12 @@
 import re
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Literal, Self, TypeAlias
+from typing import Literal, Self, TypeAlias, get_args
 
 from megatron_ext.errors import ConfigError
 
 Unit: TypeAlias = Literal["steps", "samples", "tokens", "epochs"]
+UNITS: tuple[Unit, ...] = get_args(Unit)
 
 _SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 _NUMBER = re.compile(
@@ -90,3 +91,8 @@ class Duration:
         if self.amount.denominator == 1:
             return f"{self.amount} {self.unit}"
         return f"{float(self.amount)} {self.unit}"
+
+
+def counts_tokens(duration: str) -> bool:
+    """Whether a duration is an amount of text, and not a number of steps or samples."""
+    return Duration.parse(duration, "a duration", UNITS).unit in ("tokens", "epochs")

@@ -5,10 +5,12 @@ import math
 from dataclasses import dataclass
 
 import msgspec
+import numpy as np
 
 from megatron_ext.cli.decoding import DecodingOptions, can_decode, decode, printable
 from megatron_ext.corpus.lengths import Lengths, document_lengths
 from megatron_ext.corpus.reader import Corpus
+from megatron_ext.corpus.verify import counted_tokens
 from megatron_ext.errors import ConfigError
 from megatron_ext.options import Options, argument, group, option
 
@@ -25,12 +27,15 @@ class InspectOptions(Options):
 OPTIONS = InspectOptions
 
 
-class _Document(msgspec.Struct):
+class _Document(msgspec.Struct, omit_defaults=True):
     """A document to show, as `--json` prints it."""
 
     document: int
     tokens: list[int]
     text: str | None
+    loss_mask: list[int] | None = None
+    with_loss: list[str] | None = None
+    """The stretches of the text that the mask lets count."""
 
 
 def run(options: InspectOptions) -> None:
@@ -59,6 +64,7 @@ def _facts(corpus: Corpus) -> dict[str, str | int | None]:
         "documents": header.documents,
         "sequences": header.sequences,
         "tokens": header.tokens,
+        **({"with_loss": counted_tokens(corpus.pair)} if corpus.has_loss_mask else {}),
         "tokenizer": corpus.tokenizer["name"] if corpus.tokenizer else None,
         "eod_token": corpus.eod_token,
     }
@@ -72,7 +78,14 @@ def _document(corpus: Corpus, number: int, options: DecodingOptions) -> _Documen
     text = None
     if can_decode(corpus, options):
         text = decode(corpus, tokens, options)
-    return _Document(number, tokens.tolist(), text)
+    document = _Document(number, tokens.tolist(), text)
+    if corpus.has_loss_mask:
+        mask = corpus.loss_mask(number)
+        document.loss_mask = mask.astype(int).tolist()
+        if text is not None:
+            edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+            document.with_loss = [decode(corpus, tokens[start:stop], options) for start, stop in edges]
+    return document
 
 
 def _print_lengths(lengths: Lengths) -> None:
@@ -89,3 +102,7 @@ def _print_document(document: _Document) -> None:
         print(document.tokens)
     else:
         print(printable(document.text))
+    for stretch in document.with_loss or ():
+        print(f"--- with loss: {printable(stretch)}")
+    if document.text is None and document.loss_mask:
+        print(f"--- loss mask: {document.loss_mask}")

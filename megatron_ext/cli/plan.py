@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict, dataclass
 
-from megatron_ext.dryrun.summary import PlanSummary, summarize
+from megatron_ext.dryrun.summary import LengthSummary, PlanSummary, summarize
 from megatron_ext.dryrun.target import TargetOptions, find_job
 from megatron_ext.figures.plan import draw_plan
 from megatron_ext.layout import Layout
@@ -46,20 +46,33 @@ def run(options: PlanOptions) -> int:
 
 
 def _print_plan(summary: PlanSummary) -> None:
-    print(
-        f"{summary.steps:,} steps, {summary.samples:,} samples of {summary.seq_length} tokens, "
-        f"{summary.tokens:,} tokens"
-    )
+    lengths = " and ".join(str(stage.seq_length) for stage in summary.length_stages)
+    print(f"{summary.steps:,} steps, {summary.samples:,} samples of {lengths} tokens, {summary.tokens:,} tokens")
     if summary.steps_done is not None:
         print(f"{summary.steps_done:,} steps are done")
     print(f"\n{'from step':>10} {'steps':>10} {'batch':>7}")
     for stage in summary.batch_stages:
         print(f"{stage.first_step:>10,} {stage.steps:>10,} {stage.batch_size:>7}")
+    _print_lengths(summary.length_stages)
     print(f"\n{'share':>7} {'tokens':>8} {'epochs':>8}  source")
     for source in summary.sources:
         print(f"{source.share:>7.2%} {abbreviate(source.tokens):>8} {source.epochs:>8.2f}  {source.name}")
+    if summary.packing:
+        print(f"\n{'padding':>7} {'length':>8} {'too long':>8}  source")
+    for each in summary.packing:
+        print(f"{each.padding:>7.2%} {each.seq_length:>8} {each.long_documents:>8,}  {each.name}")
     for warning in summary.warnings:
         print(f"Warning: {warning}")
+
+
+def _print_lengths(stages: list[LengthSummary]) -> None:
+    if len(stages) > 1:
+        print(f"\n{'from step':>10} {'steps':>10} {'length':>7}")
+        for stage in stages:
+            print(f"{stage.first_step:>10,} {stage.steps:>10,} {stage.seq_length:>7}")
+    for stage in stages:
+        if stage.requests_per_step:
+            print(f"At length {stage.seq_length}, a step makes about {stage.requests_per_step:,} requests to buckets")
 
 
 def _print_layout(summary: PlanSummary, layout: Layout) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from megatron_ext.buckets.urls import is_url
 from megatron_ext.corpus.prefixes import output_prefix
 from megatron_ext.errors import ConfigError
 from megatron_ext.launch import slurm
@@ -30,7 +31,7 @@ else:
 
 @dataclass(frozen=True, kw_only=True)
 class PreprocessOptions(Options):
-    input: tuple[str, ...] = option(REQUIRED, "files, folders or globs, in order", metavar="PATH", extend=True)
+    input: tuple[str, ...] = option(REQUIRED, "files, folders or globs, also in buckets", metavar="PATH", extend=True)
     output_prefix: str = option(REQUIRED, "writes PREFIX_KEY_document.bin and .idx for each key", metavar="PREFIX")
     tokenizer: str = option(REQUIRED, "a Hugging Face name, a folder, a tokenizer.json, a .model file, or 'bytes'")
     merge_file: str | None = option(None, "GPT-2's merges; --tokenizer is then its vocabulary file", metavar="PATH")
@@ -42,6 +43,8 @@ class PreprocessOptions(Options):
     json_keys: tuple[str, ...] = option(
         ("text",), "the keys or columns that hold the text, a.b for a nested one; each gives a pair", metavar="KEY"
     )
+    chat: bool = option(False, "records are conversations; take the loss only on the assistant's turns")
+    chat_template: str | None = option(None, "a template in place of the tokenizer's", metavar="FILE", needs="chat")
     input_format: FormatName = option("auto", "the format of all inputs; auto detects each file's")
     text_unit: TextUnit = option("file", "what one document is in plain text")
     on_error: OnError = option("refuse", "stop at a bad line, or leave it out and list it in PREFIX.skipped.jsonl")
@@ -95,6 +98,8 @@ def run(options: PreprocessOptions) -> None:
         join=options.join,
         rebuild=options.rebuild,
         verbose=True,
+        chat=options.chat,
+        chat_template=options.chat_template,
     )
     if options.task:
         print(f"Share {options.task} is done. When all are, run again with --join in place of --task.")
@@ -124,7 +129,8 @@ def _submit(options: PreprocessOptions) -> None:
     # A bad tokenizer is refused now, and one from the hub is fetched once and not by every share.
     load_tokenizer(TokenizerSpec(options.tokenizer, options.merge_file, engine=options.engine))
     words = ["preprocess", *to_words(options, leave_out={"shares", "dry_run", *options_of(SlurmOptions)})]
-    read = [Path(path) for path in (*files, options.tokenizer, options.merge_file) if path]
+    paths = (*files, options.tokenizer, options.merge_file, options.chat_template)
+    read = [Path(path) for path in paths if path and not is_url(path)]
     slurm_job = replace(options.slurm_job, cpus_per_task=options.slurm_job.cpus_per_task or options.workers)
     allocation = slurm_job.allocation("preprocess", Path(prefix + ".logs"), JobPaths(read, [Path(prefix).parent]))
     array_script = slurm.array_script(allocation, options.shares or count_shares(files), words)

@@ -32,4 +32,6 @@ def _check(prefix: str, vocab_size: int | None) -> None:
     checked = "index, tokens and checksums"
     if corpus.pair.sidecar is None:
         checked = "index and tokens; no sidecar, so no checksums"
+    if corpus.has_loss_mask:
+        checked = f"loss mask, {checked}"
     print(f"{prefix}: OK, {len(corpus):,} documents and {corpus.num_tokens:,} tokens ({checked})")

@@ -5,7 +5,7 @@ from typing import BinaryIO, NamedTuple, Self
 
 import xxhash
 
-from megatron_ext.corpus.sidecar import sampled_checksum
+from megatron_ext.corpus.sidecar import Sampled, fingerprint
 from megatron_ext.errors import CorpusError
 from megatron_ext.messages import NOTE, get_logger
 
@@ -79,7 +79,7 @@ class KnownContent:
         if self.checksum is None and self._size <= SUMMED_AT_OPENING:
             self.checksum = _whole_checksum(file)
         if self._sample is None and (self.checksum is None or self._size > SUMMED_BY_READERS):
-            self._sample = sampled_checksum(file)
+            self._sample = fingerprint([Sampled.of(file)])
 
     def _compare_whole(self, file: BinaryIO) -> None:
         if self._size > SUMMED_BY_READERS:
@@ -88,7 +88,7 @@ class KnownContent:
             raise self._changed("it has other content")
 
     def _compare_sample(self, file: BinaryIO) -> None:
-        if sampled_checksum(file) != self._sample:
+        if fingerprint([Sampled.of(file)]) != self._sample:
             raise self._changed("it has other content")
 
     def _warn_of_sampling(self, times: _Times) -> None:

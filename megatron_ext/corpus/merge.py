@@ -41,7 +41,8 @@ def _prefixes_in(folder: str) -> list[str]:
 def merge(corpora: Sequence[Corpus], prefix: str, dtype: str | None = None) -> Corpus:
     """Write the documents of all corpora, in order, as one corpus.
 
-    The tokenizer and the end token are recorded only if every input records them.
+    The tokenizer and the end token are recorded only if every input records them. If some have a loss mask, all
+    tokens of the others count.
 
     Args:
         corpora: Whole corpora, not parts of them.
@@ -98,8 +99,9 @@ def _common_dtype(corpora: Sequence[Corpus]) -> str:
 def _append(pair: Pair, writer: CorpusWriter) -> None:
     verify.check_checksums(pair)  # or damage would get a fresh, valid checksum
     nothing = np.empty(0, np.int64)
+    masks = verify.loss_mask_blocks(pair)
     for tokens in verify.token_blocks(pair):
-        writer.extend_tokens(tokens)
+        writer.extend_tokens(tokens, next(masks) if pair.loss_mask else None)
     for lengths in verify.sequence_lengths(pair):
         writer.extend_index(lengths, nothing)
     for counts in verify.sequence_counts(pair):

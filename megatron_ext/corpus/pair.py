@@ -1,17 +1,16 @@
 """One .bin and .idx: where each document lies. Every read checks the index entries that it relies on."""
 
-import os
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_ext.corpus.format import read_header
-from megatron_ext.corpus.sidecar import SUFFIX, Sidecar, fingerprint
-from megatron_ext.corpus.storage import File, ReadMode, open_without_waiting
+from megatron_ext.corpus.opening import CorpusFile, open_files, stale_sidecar
+from megatron_ext.corpus.remote import Fetches, RemoteFile
+from megatron_ext.corpus.sidecar import fingerprint
+from megatron_ext.corpus.storage import Bytes, ReadMode
 from megatron_ext.errors import CorpusError
-from megatron_ext.files import checksum
 
 Ints: TypeAlias = NDArray[np.int64]
 Tokens: TypeAlias = NDArray[np.number]
@@ -33,34 +32,19 @@ class Pair:
     def __init__(self, prefix: str, mode: ReadMode) -> None:
         self.prefix = prefix
         self.mode = mode
-        index_mode: ReadMode = "mmap" if mode == "mmap" else "cache"
-        try:
-            descriptor = open_without_waiting(prefix + ".idx")
-            try:
-                index_status = os.fstat(descriptor)
-                data_status = os.stat(prefix + ".bin")
-                self.header = read_header(prefix, descriptor, index_status.st_size, data_status.st_size)
-            finally:
-                os.close(descriptor)
-        except OSError as error:
-            raise self._missing(error) from None
-        self.identity = tuple((each.st_ino, each.st_size, each.st_ctime_ns) for each in (index_status, data_status))
-        """The same on all nodes that share the files, and different for a copy."""
-        self.sidecar = Sidecar.read(prefix)
-        if self.sidecar and not self._counts_match(self.sidecar):
-            raise self._stale_sidecar()
-        self.index = File(
-            prefix + ".idx", index_status, index_mode, self.sidecar.idx_checksum if self.sidecar else None
-        )
-        self.data = File(prefix + ".bin", data_status, mode, self.sidecar.bin_checksum if self.sidecar else None)
+        self.header, self.sidecar, self.index, self.data, self.loss_mask, self.identity = open_files(prefix, mode)
+
+    @property
+    def files(self) -> list[CorpusFile]:
+        """The index, the tokens, and the loss mask if there is one: a byte for each token, 1 where it counts."""
+        return [file for file in (self.index, self.data, self.loss_mask) if file is not None]
 
     @cached_property
     def fingerprint(self) -> str:
-        """A checksum of samples of both files, which tells this corpus from another."""
-        with self.index.open() as index, self.data.open() as data:
-            value = fingerprint(index, data)
+        """A checksum of samples of the files, which tells this corpus from another."""
+        value = fingerprint([file.sampled() for file in self.files])
         if self.sidecar and self.sidecar.fingerprint != value:
-            raise self._stale_sidecar()
+            raise stale_sidecar(self.prefix)
         return value
 
     @property
@@ -160,22 +144,46 @@ class Pair:
 
     def read(self, start: int, count: int) -> Tokens:
         """`count` tokens from offset `start`; perhaps a read-only view."""
-        dtype = self.header.dtype
-        tokens = self.data.view(start * dtype.itemsize, (start + count) * dtype.itemsize).view(dtype)
-        if self.header.token_shift:
-            return tokens - self.header.token_shift
-        return tokens
+        width = self.header.dtype.itemsize
+        return self._as_tokens(self.data.view(start * width, (start + count) * width))
 
-    def copy(self, out: Tokens, targets: Ints, starts: Ints, counts: Ints) -> None:
-        """For each i, copy `counts[i]` tokens from offset `starts[i]` to place `targets[i]` of the flat array `out`."""
+    def copy(self, out: Tokens, targets: Ints, starts: Ints, counts: Ints, fetches: Fetches) -> None:
+        """For each i, copy `counts[i]` tokens from offset `starts[i]` to place `targets[i]` of the flat array `out`.
+
+        From a bucket, they arrive only when `fetches` completes.
+        """
         ranges = zip(targets.tolist(), starts.tolist(), counts.tolist(), strict=True)
-        if self.mode == "pread" or self.header.token_shift:
+        if isinstance(self.data, RemoteFile):
+            width = self.header.dtype.itemsize
+            for target, start, count in ranges:
+                deliver = partial(self._place, out[target : target + count])
+                fetches.add(self.data, start * width, (start + count) * width, deliver)
+        elif self.mode == "pread" or self.header.token_shift:
             for target, start, count in ranges:
                 out[target : target + count] = self.read(start, count)
         else:
             tokens = self.read(0, self.header.tokens)  # only a view
             for target, start, count in ranges:
                 out[target : target + count] = tokens[start : start + count]
+
+    def copy_loss_mask(self, out: Bytes, targets: Ints, starts: Ints, counts: Ints, fetches: Fetches) -> None:
+        """As `copy`. Without a loss mask, `out` stays as it is."""
+        if self.loss_mask is None:
+            return
+        for target, start, count in zip(targets.tolist(), starts.tolist(), counts.tolist(), strict=True):
+            if isinstance(self.loss_mask, RemoteFile):
+                fetches.add(self.loss_mask, start, start + count, partial(np.copyto, out[target : target + count]))
+            else:
+                out[target : target + count] = self.loss_mask.view(start, start + count)
+
+    def _as_tokens(self, data: Bytes) -> Tokens:
+        tokens = data.view(self.header.dtype)
+        if self.header.token_shift:
+            return tokens - self.header.token_shift
+        return tokens
+
+    def _place(self, out: Tokens, data: Bytes) -> None:
+        out[:] = self._as_tokens(data)
 
     def damaged(self, where: str) -> CorpusError:
         """The error for an index that contradicts itself."""
@@ -187,25 +195,4 @@ class Pair:
     @cached_property
     def _index_is_intact(self) -> bool:
         """Without a sidecar, we must assume so."""
-        return self.sidecar is None or self.sidecar.idx_checksum == checksum(self.index.path)
-
-    def _counts_match(self, recorded: Sidecar) -> bool:
-        return (
-            recorded.documents == self.header.documents
-            and recorded.sequences == self.header.sequences
-            and recorded.tokens == self.header.tokens
-            and recorded.dtype == self.header.dtype.name
-        )
-
-    def _missing(self, error: OSError) -> CorpusError:
-        file = error.filename or self.prefix + ".idx"
-        message = f"there is no corpus at {self.prefix}: {file}: {error.strerror}."
-        if os.path.exists(self.prefix + "_text_document.idx"):
-            message += f" Did you mean {self.prefix}_text_document?"
-        return CorpusError(message)
-
-    def _stale_sidecar(self) -> CorpusError:
-        return CorpusError(
-            f"{self.prefix} does not match its sidecar {self.prefix}{SUFFIX}: the corpus is damaged, or "
-            "another tool has rewritten it. In the second case delete the sidecar."
-        )
+        return self.sidecar is None or self.sidecar.idx_checksum == self.index.checksum()

@@ -11,7 +11,9 @@ from functools import cached_property
 from typing import Any, Self, get_args
 
 import numpy as np
+from numpy.typing import NDArray
 
+from megatron_ext.buckets.urls import address_of, is_url
 from megatron_ext.corpus.pair import CHUNK, Pair, Tokens
 from megatron_ext.corpus.sidecar import TokenizerRecord
 from megatron_ext.corpus.storage import ReadMode
@@ -28,7 +30,8 @@ class Corpus:
     at any size. A corpus pickles as its path, and a `with` block closes it.
 
     Args:
-        prefix: The path of the two files without their endings. The path of either file is taken as well.
+        prefix: The path of the two files without their endings. The path of either file is taken as well, and so is
+            a URL that begins with s3://, gs:// or az://.
         mode: How to read. "mmap" maps both files. "pread" uses positioned reads and keeps the index in memory, for file
             systems on which mmap is poor. "cache" keeps both files in memory. Memory is filled on first use.
         warmup: Read both files once now, to bring them into the page cache.
@@ -47,8 +50,8 @@ class Corpus:
         self.pair = Pair(normal_prefix(prefix), mode)
         self.documents = range(self.pair.header.documents)
         if warmup:
-            self.pair.index.warm_up()
-            self.pair.data.warm_up()
+            for file in self.pair.files:
+                file.warm_up()
 
     @property
     def prefix(self) -> str:
@@ -73,6 +76,11 @@ class Corpus:
         if self.pair.sidecar is None:
             return None
         return self.pair.sidecar.tokenizer
+
+    @property
+    def has_loss_mask(self) -> bool:
+        """Whether a mask is stored beside the tokens."""
+        return self.pair.loss_mask is not None
 
     @cached_property
     def token_range(self) -> range:
@@ -116,6 +124,17 @@ class Corpus:
         if stop <= first:
             return []
         return np.split(self[index], starts[1:-1] - starts[0])
+
+    def loss_mask(self, index: int) -> NDArray[np.bool_]:
+        """Which of a document's tokens are labels that count. In a corpus without a stored mask, all are.
+
+        Args:
+            index: The document's number. A negative one counts from the end.
+        """
+        (start,), (length,) = self.pair.spans(np.array([self._number_in_files(index)]))
+        if self.pair.loss_mask is None:
+            return np.ones(length, np.bool_)
+        return self.pair.loss_mask.view(int(start), int(start + length)).astype(np.bool_)
 
     def select(self, start: int, stop: int) -> "Corpus":
         """A range of the documents.
@@ -178,13 +197,13 @@ class Corpus:
         Raises:
             CorpusError: A file has changed, or is gone. The message names it.
         """
-        self.pair.index.check_unchanged()
-        self.pair.data.check_unchanged()
+        for file in self.pair.files:
+            file.check_unchanged()
 
     def close(self) -> None:
         """Let go of the files. They open again on the next read."""
-        self.pair.index.close()
-        self.pair.data.close()
+        for file in self.pair.files:
+            file.close()
 
     def __enter__(self) -> Self:
         return self
@@ -242,6 +261,8 @@ def common_tokenizer(corpora: Iterable[Corpus]) -> TokenizerRecord | None:
 
 def normal_prefix(prefix: StrPath) -> str:
     """The absolute prefix; the path of either file of the pair is taken as well."""
+    if is_url(prefix):
+        return re.sub(r"\.(bin|idx)$", "", str(address_of(str(prefix))))
     path = os.path.abspath(os.path.expanduser(prefix))
     literal = os.path.abspath(prefix)
     if literal != path and (os.path.exists(literal + ".idx") or os.path.isfile(literal)):

@@ -14,11 +14,13 @@ class SharedWriter(CorpusWriter):
 
     _reserved = 0
 
-    def reserve(self, tokens: int) -> tuple[str, int]:
-        """The file, and the byte in it, at which the next so many tokens belong."""
-        start = self._reserved * self.dtype.itemsize
+    def reserve(self, tokens: int, masked: bool) -> list[tuple[str, int]]:
+        """The file, and the byte in it, at which the next so many tokens belong; and the same for their loss mask."""
+        places = [(os.fspath(self._data.name), self._reserved * self.dtype.itemsize)]
+        if masked:
+            places.append((os.fspath(self._open_loss_mask().name), self._reserved))
         self._reserved += tokens
-        return os.fspath(self._data.name), start
+        return places
 
     def take_written(self, tokens: int, largest: int) -> None:
         """Count the next so many tokens, of which `largest` is the largest, and add them to the checksum."""

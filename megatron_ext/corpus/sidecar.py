@@ -1,16 +1,21 @@
 """PREFIX.meta.json: what the .bin and .idx cannot say about themselves."""
 
 import os
-from typing import BinaryIO, NotRequired, Self, TypedDict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, NotRequired, Self, TypedDict
 
 import msgspec
 import xxhash
 
 from megatron_ext.errors import CorpusError
-from megatron_ext.files import naming, parse_record, read_record, record_text
+from megatron_ext.files import naming, parse_record, record_text
 
 SUFFIX = ".meta.json"
+LOSS_MASK_SUFFIX = ".loss_mask"
 VERSION = 1
+MASKED_VERSION = 2
+"""Only a corpus with a loss mask has it, so that a release which would train on all of its tokens refuses it."""
 
 _WINDOWS = 8
 _WINDOW_BYTES = 32 << 10
@@ -50,10 +55,14 @@ class Sidecar(msgspec.Struct, frozen=True, kw_only=True):
     fingerprint: str
     eod_token: int | None
     tokenizer: TokenizerRecord | None
+    loss_mask_checksum: str | None = None
 
     def text(self) -> str:
         """As it is stored."""
-        return record_text("sidecar", self.version, msgspec.structs.asdict(self))
+        fields = msgspec.structs.asdict(self)
+        if self.loss_mask_checksum is None:
+            del fields["loss_mask_checksum"]
+        return record_text("sidecar", self.version, fields)
 
     @classmethod
     def read(cls, prefix: str) -> Self | None:
@@ -61,7 +70,19 @@ class Sidecar(msgspec.Struct, frozen=True, kw_only=True):
         path = prefix + SUFFIX
         if not os.path.exists(path):
             return None
-        record = read_record(path, "sidecar", VERSION, CorpusError, cls.__struct_fields__)
+        try:
+            data = Path(path).read_bytes()
+        except OSError as error:
+            raise CorpusError(f"{path} cannot be read: {error}") from None
+        return cls.parse(data, path)
+
+    @classmethod
+    def parse(cls, data: bytes, path: str) -> Self:
+        """From the bytes of the file or object at `path`."""
+        record = _parse(data, path)
+        for key in cls.__struct_fields__[:-1]:
+            if key not in record:
+                raise CorpusError(f"{path} is damaged: it lacks {key!r}.")
         damaged = CorpusError(f"{path} is damaged. Restore it, or delete it to use the pair without one.")
         try:
             sidecar = msgspec.convert(record | {"tokenizer": None}, cls)
@@ -74,12 +95,17 @@ class Sidecar(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.structs.replace(sidecar, tokenizer=tokenizer)
 
 
+def _parse(data: bytes, path: str) -> dict[str, Any]:
+    version = MASKED_VERSION if b'"loss_mask_checksum"' in data else VERSION
+    return parse_record(data, path, "sidecar", version, CorpusError)
+
+
 def refuse_later_version(prefix: str) -> None:
     """Before a pair is replaced: one from a later release may hold what this one cannot write again."""
     path = prefix + SUFFIX
     try:
         with naming(path), open(path, "rb") as file:
-            parse_record(file.read(), path, "sidecar", VERSION, CorpusError)
+            _parse(file.read(), path)
     except FileNotFoundError:
         pass
     except CorpusError as error:
@@ -92,26 +118,32 @@ def is_tokenizer_record(value: object) -> bool:
     return isinstance(value, dict) and TokenizerRecord.__required_keys__ <= value.keys()
 
 
-def fingerprint(index: BinaryIO, data: BinaryIO) -> str:
-    """A checksum of both sizes and of a few windows in each file, so that its cost does not grow."""
-    return sampled_checksum(index, data)
+class Sampled(NamedTuple):
+    """The size of a file, and up to 256 KiB of it."""
 
+    size: int
+    windows: list[bytes]
 
-def sampled_checksum(*files: BinaryIO) -> str:
-    """A checksum of the size of each file, and of 256 KiB of it."""
-    digest = xxhash.xxh3_128()
-    for file in files:
+    @classmethod
+    def of(cls, file: BinaryIO) -> Self:
         size = os.fstat(file.fileno()).st_size
-        digest.update(size.to_bytes(8, "little"))
         with naming(file.name):
-            for start in _window_starts(size):
-                digest.update(os.pread(file.fileno(), _WINDOW_BYTES, start))
+            return cls(size, [os.pread(file.fileno(), stop - start, start) for start, stop in windows_of(size)])
+
+
+def fingerprint(files: Iterable[Sampled]) -> str:
+    """A checksum whose cost does not grow. That of a corpus covers its index, its tokens and any loss mask."""
+    digest = xxhash.xxh3_128()
+    for size, windows in files:
+        digest.update(size.to_bytes(8, "little"))
+        for window in windows:
+            digest.update(window)
     return digest.hexdigest()
 
 
-def _window_starts(size: int) -> list[int]:
+def windows_of(size: int) -> list[tuple[int, int]]:
     """They cover a small file whole, and spread evenly from end to end of a large one."""
-    if size <= _WINDOWS * _WINDOW_BYTES:
-        return list(range(0, size, _WINDOW_BYTES))
-    last = size - _WINDOW_BYTES
-    return [last * number // (_WINDOWS - 1) for number in range(_WINDOWS)]
+    starts = list(range(0, min(size, _WINDOWS * _WINDOW_BYTES), _WINDOW_BYTES))
+    if size > _WINDOWS * _WINDOW_BYTES:
+        starts = [(size - _WINDOW_BYTES) * number // (_WINDOWS - 1) for number in range(_WINDOWS)]
+    return [(start, min(start + _WINDOW_BYTES, size)) for start in starts]

@@ -14,7 +14,9 @@ from typing import BinaryIO, Literal, TypeAlias, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_ext import files
 from megatron_ext.corpus.changes import KnownContent
+from megatron_ext.corpus.sidecar import Sampled
 from megatron_ext.errors import CorpusError
 
 ReadMode: TypeAlias = Literal["mmap", "pread", "cache"]
@@ -154,6 +156,15 @@ class File:
             with self.open() as file:
                 self._loaded = np.frombuffer(file.read(), np.uint8)
         return self._loaded
+
+    def sampled(self) -> Sampled:
+        """For a fingerprint."""
+        with self.open() as file:
+            return Sampled.of(file)
+
+    def checksum(self) -> str:
+        """Of all bytes, as they are now."""
+        return files.checksum(self.path)
 
     def warm_up(self) -> None:
         """Read the file once, to bring it into the page cache."""

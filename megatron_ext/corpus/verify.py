@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from megatron_ext.corpus.pair import CHUNK, Ints, Pair, Tokens
+from megatron_ext.corpus.storage import Bytes
 from megatron_ext.errors import CorpusError
-from megatron_ext.files import checksum
 
 _BLOCK_TOKENS = 1 << 22
 _INT64_LIMIT = 2**63
@@ -20,14 +20,16 @@ def verify(pair: Pair, vocab_size: int | None = None) -> None:
         vocab_size = pair.sidecar.tokenizer["vocab_size"]
     for _ in itertools.chain(sequence_lengths(pair), sequence_counts(pair), token_blocks(pair, vocab_size)):
         pass
+    counted_tokens(pair)
 
 
 def check_checksums(pair: Pair) -> None:
-    """Compare both files with the sidecar, if there is one."""
+    """Compare the files with the sidecar, if there is one."""
     if pair.sidecar is None:
         return
-    for file, expected in ((pair.index, pair.sidecar.idx_checksum), (pair.data, pair.sidecar.bin_checksum)):
-        if checksum(file.path) != expected:
+    recorded = (pair.sidecar.idx_checksum, pair.sidecar.bin_checksum, pair.sidecar.loss_mask_checksum)
+    for file, expected in zip(pair.files, recorded, strict=False):
+        if file.checksum() != expected:
             raise CorpusError(f"{file.path} does not match the checksum in its sidecar: it was damaged or rewritten.")
 
 
@@ -70,6 +72,24 @@ def token_blocks(pair: Pair, vocab_size: int | None = None) -> Iterator[Tokens]:
         if tokens.dtype.kind == "f":
             tokens = tokens.astype(np.int64)
         yield tokens
+
+
+def loss_mask_blocks(pair: Pair) -> Iterator[Bytes]:
+    """The mask of each of `token_blocks`. Without a stored one, every token counts."""
+    file = Pair(pair.prefix, "pread").loss_mask
+    for start in range(0, pair.header.tokens, _BLOCK_TOKENS):
+        stop = min(start + _BLOCK_TOKENS, pair.header.tokens)
+        mask = np.ones(stop - start, np.uint8) if file is None else file.view(start, stop)
+        if file and mask.max() > 1:
+            raise CorpusError(f"{file.path} is damaged: byte {start + mask.argmax()} is neither 0 nor 1.")
+        yield mask
+
+
+def counted_tokens(pair: Pair) -> int:
+    """Those that the loss mask lets count."""
+    if pair.loss_mask is None:
+        return pair.header.tokens
+    return sum(int(np.count_nonzero(mask)) for mask in loss_mask_blocks(pair))
 
 
 def _first_invalid(tokens: Tokens, limit: int) -> int | None:

@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
 import numpy as np
 import xxhash
@@ -13,11 +13,12 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from megatron_ext.corpus import sidecar
 from megatron_ext.corpus.format import DTYPE_CODES, HEADER, MAGIC, VERSION
 from megatron_ext.corpus.prefixes import absolute_prefix
-from megatron_ext.corpus.sidecar import TokenizerRecord
+from megatron_ext.corpus.sidecar import LOSS_MASK_SUFFIX, TokenizerRecord
 from megatron_ext.errors import ConfigError, CorpusError, whole
 from megatron_ext.files import StrPath, checksum, locked, naming, sync
 
-_SUFFIXES = (".bin", sidecar.SUFFIX, ".idx")  # in the order in which the files appear
+_SUFFIXES = (".bin", LOSS_MASK_SUFFIX, sidecar.SUFFIX, ".idx")  # in the order in which the files appear
+_BLOCK_BYTES = 1 << 20
 
 
 class CorpusWriter:
@@ -71,6 +72,7 @@ class CorpusWriter:
         self._digest = xxhash.xxh3_128()
         self._closed = False
         self._is_only_copy = False
+        self._loss_mask: IO[bytes] | None = None  # from the first document that has one
         self._open_files()
 
     def _open_files(self) -> None:
@@ -88,13 +90,21 @@ class CorpusWriter:
             self._sequence_counts = stack.enter_context(tempfile.TemporaryFile(dir=folder))
             self._cleanup = stack.pop_all()
 
-    def add(self, tokens: ArrayLike) -> None:
+    def add(self, tokens: ArrayLike, loss_mask: ArrayLike | None = None) -> None:
         """Add a document. An empty one is left out, and counted in `empty_documents`.
 
         Args:
             tokens: Its token ids: a list, an array or a tensor.
+            loss_mask: For each token, 1 if it is a label that counts, or else 0. It goes to PREFIX.loss_mask. By
+                default, all count.
         """
-        self.add_sequences([tokens])
+        array = self._checked(tokens)
+        mask = self._checked_mask(loss_mask, len(array))
+        if not len(array):
+            self.empty_documents += 1
+            return
+        self._write(array, mask)
+        self.extend_index(np.array([len(array)]), np.array([1]))
 
     def add_sequences(self, sequences: Iterable[ArrayLike]) -> None:
         """Add one document that consists of several sequences, such as sentences.
@@ -110,13 +120,15 @@ class CorpusWriter:
             self._write(array)
         self.extend_index(np.array([len(array) for array in arrays]), np.array([len(arrays)]))
 
-    def extend_tokens(self, tokens: ArrayLike) -> None:
+    def extend_tokens(self, tokens: ArrayLike, loss_mask: ArrayLike | None = None) -> None:
         """Add the tokens of many documents at once. `extend_index` must say where they begin and end.
 
         Args:
             tokens: Token ids, end to end.
+            loss_mask: As for `add`.
         """
-        self._write(self._checked(tokens))
+        array = self._checked(tokens)
+        self._write(array, self._checked_mask(loss_mask, len(array)))
 
     def extend_index(self, lengths: NDArray[np.integer], sequence_counts: NDArray[np.integer]) -> None:
         """Add the structure of the tokens that go to `extend_tokens`.
@@ -143,6 +155,9 @@ class CorpusWriter:
         try:
             with naming(self._data.name):
                 self._data.close()
+            if self._loss_mask:
+                with naming(self._loss_mask.name):
+                    self._loss_mask.close()
             with naming(self._partial(".idx")):
                 self._write_index()
             with naming(self._partial(sidecar.SUFFIX)):
@@ -192,10 +207,32 @@ class CorpusWriter:
                 )
         return np.ascontiguousarray(array, self.dtype)
 
+    def _checked_mask(self, loss_mask: ArrayLike | None, tokens: int) -> NDArray[np.uint8] | None:
+        if loss_mask is None:
+            return None
+        mask = _as_array(loss_mask)
+        if mask is None or mask.shape != (tokens,):
+            raise self._bad_document(f"its loss_mask needs one entry for each of its {tokens} tokens.")
+        if mask.dtype.kind not in "biuf" or not ((mask == 0) | (mask == 1)).all():
+            raise self._bad_document(f"a loss_mask holds only 0 and 1; got {loss_mask!r:.60}.")
+        return mask.astype(np.uint8)
+
     def _bad_document(self, reason: str) -> CorpusError:
         return CorpusError(f"{self.prefix}, document {self.documents}: {reason}")
 
-    def _write(self, tokens: NDArray[np.integer]) -> None:
+    def _open_loss_mask(self) -> IO[bytes]:
+        """All tokens so far count."""
+        if self._loss_mask is None:
+            self._partial(LOSS_MASK_SUFFIX).unlink(missing_ok=True)
+            self._loss_mask = self._cleanup.enter_context(self._partial(LOSS_MASK_SUFFIX).open("wb"))
+            for start in range(0, self.tokens, _BLOCK_BYTES):
+                self._loss_mask.write(b"\1" * min(_BLOCK_BYTES, self.tokens - start))
+        return self._loss_mask
+
+    def _write(self, tokens: NDArray[np.integer], mask: NDArray[np.uint8] | None = None) -> None:
+        if mask is not None or self._loss_mask:
+            with naming(self._partial(LOSS_MASK_SUFFIX)):
+                self._open_loss_mask().write(b"\1" * len(tokens) if mask is None else mask.data)
         try:
             self._data.write(tokens.data)
         except OSError:
@@ -236,9 +273,13 @@ class CorpusWriter:
         return sequences
 
     def _write_sidecar(self) -> None:
-        with self._partial(".idx").open("rb") as index, self._partial(".bin").open("rb") as data:
-            fingerprint = sidecar.fingerprint(index, data)
+        sampled = []
+        for suffix in (".idx", ".bin", LOSS_MASK_SUFFIX) if self._loss_mask else (".idx", ".bin"):
+            with self._partial(suffix).open("rb") as file:
+                sampled.append(sidecar.Sampled.of(file))
         record = sidecar.Sidecar(
+            version=sidecar.MASKED_VERSION if self._loss_mask else sidecar.VERSION,
+            loss_mask_checksum=checksum(self._partial(LOSS_MASK_SUFFIX)) if self._loss_mask else None,
             documents=self.documents,
             sequences=self.sequences,
             tokens=self.tokens,
@@ -246,7 +287,7 @@ class CorpusWriter:
             max_token=self._largest_token if self.tokens else None,
             bin_checksum=self._digest.hexdigest(),
             idx_checksum=checksum(self._partial(".idx")),
-            fingerprint=fingerprint,
+            fingerprint=sidecar.fingerprint(sampled),
             eod_token=self._eod_token,
             tokenizer=self._tokenizer,
         )
@@ -255,13 +296,15 @@ class CorpusWriter:
     def _publish(self) -> None:
         """The old index goes first and the new one comes last, so no kill leaves an index beside the wrong tokens."""
         folder = Path(self.prefix).parent
-        for suffix in _SUFFIXES:
+        suffixes = [suffix for suffix in _SUFFIXES if self._loss_mask or suffix != LOSS_MASK_SUFFIX]
+        for suffix in suffixes:
             sync(self._partial(suffix))
         Path(self.prefix + ".idx").unlink(missing_ok=True)
         self._is_only_copy = True
         try:
+            Path(self.prefix + LOSS_MASK_SUFFIX).unlink(missing_ok=True)
             sync(folder)
-            for suffix in _SUFFIXES:
+            for suffix in suffixes:
                 self._partial(suffix).replace(self.prefix + suffix)
         except OSError as error:
             error.strerror = f"{error.strerror} (the corpus is whole: take .partial off the names of its files)"
@@ -278,15 +321,20 @@ def _writable_dtype(dtype: DTypeLike) -> np.dtype[np.integer]:
     raise ConfigError(f"dtype must be one of {', '.join(DTYPE_CODES)}, not {dtype!r}.")
 
 
+def _as_array(values: ArrayLike) -> NDArray[Any] | None:
+    """None for lists of unequal lengths."""
+    if hasattr(values, "cpu"):  # a tensor, on any device
+        values = values.cpu()
+    try:
+        return np.asarray(values)
+    except ValueError:
+        return None
+
+
 def _as_ids(tokens: ArrayLike) -> NDArray[np.integer] | None:
     """None unless `tokens` is a flat sequence of whole numbers."""
-    if hasattr(tokens, "cpu"):  # a tensor, on any device
-        tokens = tokens.cpu()
-    try:
-        array = np.asarray(tokens)
-    except ValueError:  # lists of unequal lengths
-        return None
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+    array = _as_array(tokens)
+    if array is None or array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         return None
     return array
 
@@ -294,5 +342,5 @@ def _as_ids(tokens: ArrayLike) -> NDArray[np.integer] | None:
 def _read_back(file: IO[bytes]) -> Iterator[NDArray[np.int32]]:
     """The numbers in a temporary file, a block at a time."""
     file.seek(0)
-    while block := file.read(1 << 20):
+    while block := file.read(_BLOCK_BYTES):
         yield np.frombuffer(block, "<i4")

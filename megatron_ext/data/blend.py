@@ -1,23 +1,27 @@
 """`Blend`: weighted sources, with weights that may change at stated points."""
 
+import copy
 import itertools
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
-from typing import NamedTuple, TypeAlias, cast
+from typing import NamedTuple, Self, TypeAlias, cast
 
 import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
+from megatron_ext.batch import SeqLengthSchedule
 from megatron_ext.corpus.pair import Ints
 from megatron_ext.corpus.reader import Corpus, common_tokenizer
 from megatron_ext.data.arrays import as_positions, group_by
 from megatron_ext.data.description import BlendDescription
 from megatron_ext.data.gpt import GPTDataset
-from megatron_ext.data.mixture import Mixture, whole_weights
+from megatron_ext.data.masks import Masks
+from megatron_ext.data.mixture import Mixture, ShuffledMixture, whole_weights
 from megatron_ext.data.permutation import ORDER_VERSION
 from megatron_ext.data.source import Source, TokenRanges
 from megatron_ext.data.weights import by_rule, exact
@@ -43,7 +47,8 @@ class BlendStage(NamedTuple):
 class Blend(Source):
     """Several datasets, mixed in proportions that may change during the run.
 
-    In each stage, each source stays within two samples of its share. A source that a stage leaves out pauses, and
+    In each stage, each source stays within two samples of its share; or within four, and in no repeating pattern, if
+    all of the stage's sources have `shuffle="tokens"`. A source that a stage leaves out pauses, and
     goes on where it stopped in the next stage that has it. `len()` is the samples of all sources together.
 
     Args:
@@ -57,19 +62,22 @@ class Blend(Source):
         stages: The first position and the whole weights of each stage.
     """
 
+    _given_stages: list[tuple[Duration, list[int]]] | None = None  # a pickle of release 0.1.0 has none
+
     def __init__(self, sources: Mapping[str, GPTDataset], weights: Weights | Mapping[str, Weights] = "tokens") -> None:
         _check_sources(sources)
         self.sources = dict(sources)
         self.names = list(sources)
         first = self.sources[self.names[0]]
         self.seq_length = first.seq_length
-        self.masks = first.masks
+        self.masks = _common_masks(self.sources)
         corpora = self.corpora()
         common_tokenizer(corpora.values())
         end_tokens = {corpus.eod_token: name for name, corpus in corpora.items() if corpus.eod_token is not None}
         if len(end_tokens) > 1:
             warnings.warn(f"the sources of a blend have different end tokens: {end_tokens}.", stacklevel=2)
-        self.stages = self._read_stages(self._weights_by_start(weights))
+        self._given_stages = self._read_stages(self._weights_by_start(weights))
+        self.stages = _in_samples(self._given_stages, SeqLengthSchedule(((0, self.seq_length),)))
         _warn_of_twins(self._used_sources())
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -139,12 +147,49 @@ class Blend(Source):
             positions.append(self.stages[stage].start + within_stage)
         return positions
 
+    def with_lengths(self, lengths: SeqLengthSchedule, seq_length: int) -> Self:
+        stages = _in_samples(self._given_stages, lengths) if self._given_stages else self.stages
+        blend = self._changed(seq_length=seq_length, stages=stages)
+        tables: dict[str, list[tuple[int, int]]] = {name: [] for name in self.names}
+        stops = [*(start for start, _ in lengths.table[1:]), 2**62]
+        for (start, length), stop in zip(lengths.table, stops, strict=True):
+            first, last = blend._stage_numbers(np.array([start, stop - 1]))
+            is_used = np.any([stage.weights for stage in stages[first : last + 1]], axis=0)
+            for name, position in itertools.compress(blend.counts(start).items(), is_used):
+                tables[name].append((position, length))
+        blend.sources = {
+            name: source.with_lengths(SeqLengthSchedule.of(tables[name] or [(0, source.seq_length)]), seq_length)
+            for name, source in self.sources.items()
+        }
+        return blend
+
+    def in_token_order(self) -> Self:
+        return self._changed(sources={name: source.in_token_order() for name, source in self.sources.items()})
+
+    def repeats_at(self, position: int) -> dict[str, float]:
+        return {
+            name: share
+            for name, count in self.counts(position).items()
+            for share in self.sources[name].repeats_at(count).values()
+        }
+
+    def _changed(self, **attributes: object) -> Self:
+        changed = copy.copy(self)
+        for worked_out in ("_mixtures", "_used_before", "_epoch_length"):
+            vars(changed).pop(worked_out, None)
+        vars(changed).update(attributes)
+        return changed
+
     def _stage_numbers(self, positions: Ints) -> Ints:
         return np.searchsorted([stage.start for stage in self.stages], positions, "right") - 1
 
     @cached_property
     def _mixtures(self) -> list[Mixture]:
-        return [Mixture(stage.weights) for stage in self.stages]
+        mixtures = []
+        for _, weights in self.stages:
+            shuffles = {source.shuffle for source in itertools.compress(self.sources.values(), weights)}
+            mixtures.append(ShuffledMixture(weights) if shuffles == {"tokens"} else Mixture(weights))
+        return mixtures
 
     @cached_property
     def _used_before(self) -> Ints:
@@ -172,20 +217,12 @@ class Blend(Source):
                 return cast(Mapping[str, Weights], weights)
         return {"0 samples": cast(Weights, weights)}
 
-    def _read_stages(self, given: Mapping[str, Weights]) -> list[BlendStage]:
-        """The stages in order, without those that change nothing."""
-        stages = []
-        for start, weights in given.items():
-            position = Duration.parse(start, "a blend stage").samples(self.seq_length)
-            stages.append(BlendStage(position, self._read_weights(weights)))
-        stages.sort()
-        if stages[0].start != 0 or len({stage.start for stage in stages}) < len(stages):
-            raise ConfigError(f"blend stages must start at 0 and at different samples; got {list(given)}.")
+    def _read_stages(self, given: Mapping[str, Weights]) -> list[tuple[Duration, list[int]]]:
+        stages = [(Duration.parse(at, "a blend stage"), self._read_weights(weights)) for at, weights in given.items()]
         for name in self.names:
             if not any(isinstance(weights, str) or name in weights for weights in given.values()):
                 raise ConfigError(f"source {name!r} has no weight. Give it one (0 is allowed), or leave it out.")
-        changes = [stage for before, stage in itertools.pairwise(stages) if stage.weights != before.weights]
-        return [stages[0], *changes]
+        return stages
 
     def _read_weights(self, weights: Weights) -> list[int]:
         """A whole weight for each source."""
@@ -202,27 +239,47 @@ class Blend(Source):
         return whole_weights(fractions)
 
 
+def _in_samples(given: list[tuple[Duration, list[int]]], lengths: SeqLengthSchedule) -> list[BlendStage]:
+    """The stages in order, without those that change nothing."""
+    stages = sorted(BlendStage(lengths.samples_in(start), weights) for start, weights in given)
+    if stages[0].start != 0 or len({stage.start for stage in stages}) < len(stages):
+        raise ConfigError(f"blend stages must start at 0 and at different samples; got {[str(at) for at, _ in given]}.")
+    changes = [stage for before, stage in itertools.pairwise(stages) if stage.weights != before.weights]
+    return [stages[0], *changes]
+
+
 def _check_sources(sources: Mapping[str, GPTDataset]) -> None:
     """Refuse anything but named datasets whose samples can share a batch."""
     if not isinstance(sources, Mapping) or not sources or not all(isinstance(name, str) for name in sources):
         raise ConfigError('a Blend needs its sources by name, as in {"web": dataset}.')
     first_name, first = next(iter(sources.items()))
-
-    def check_same(setting: str, expected: object, name: str, found: object) -> None:
-        if found != expected:
-            raise ConfigError(
-                f"the sources of a blend need the same {setting}: {first_name!r} has {expected}, "
-                f"and {name!r} has {found}."
-            )
-
     for name, source in sources.items():
         if not isinstance(source, GPTDataset):
             raise ConfigError(f"source {name!r} must be a GPTDataset, not {source!r}.")
         source.check_overrides("a Blend")
         if type(source).read is not GPTDataset.read:
             warnings.warn(f"{type(source).__name__} overrides read, which a Blend does not call.", stacklevel=3)
-        check_same("seq_length", first.seq_length, name, source.seq_length)
-        check_same("masks", first.masks, name, source.masks)
+        if source.seq_length != first.seq_length:
+            raise _unlike("seq_length", first_name, first.seq_length, name, source.seq_length)
+
+
+def _common_masks(sources: Mapping[str, GPTDataset]) -> Masks:
+    """A stream that keeps its documents apart can join packed sources, and is then read by their rules."""
+    first_name = max(sources, key=lambda name: sources[name].masks.whole_documents)
+    masks = sources[first_name].masks
+    for name, source in sources.items():
+        own = source.masks
+        if masks.whole_documents:
+            own = replace(own, packing=masks.packing, eod_token=own.eod_token if own.eod_mask_loss else None)
+        if own != masks:
+            raise _unlike("masks", first_name, masks, name, source.masks)
+    return masks
+
+
+def _unlike(setting: str, first_name: str, expected: object, name: str, found: object) -> ConfigError:
+    return ConfigError(
+        f"the sources of a blend need the same {setting}: {first_name!r} has {expected}, and {name!r} has {found}."
+    )
 
 
 def _warn_of_twins(sources: Mapping[str, GPTDataset]) -> None:

@@ -13,11 +13,12 @@ from typing import Any, Literal, Self, TypeAlias
 import msgspec
 from msgspec import UNSET, UnsetType
 
+from megatron_ext.batch import SeqLengthSchedule
 from megatron_ext.corpus.reader import Corpus
 from megatron_ext.corpus.storage import ReadMode
-from megatron_ext.data.masks import Masks
+from megatron_ext.data.masks import Masks, Packing
 
-Shuffle: TypeAlias = Literal["documents", "samples", "none"]
+Shuffle: TypeAlias = Literal["documents", "samples", "none", "tokens"]
 
 
 class CorpusDescription(msgspec.Struct, frozen=True):
@@ -27,7 +28,7 @@ class CorpusDescription(msgspec.Struct, frozen=True):
         path: The absolute prefix of its files.
         documents: The number of the first document, and of the one after the last.
         fingerprint: A checksum of the files' sizes and of samples of their content.
-        checksum: The sidecar's checksums of the whole .bin and .idx, joined. None without a sidecar.
+        checksum: The sidecar's checksums of the whole files, joined. None without a sidecar.
     """
 
     path: str
@@ -40,7 +41,7 @@ class CorpusDescription(msgspec.Struct, frozen=True):
         """Describe an open corpus."""
         checksum = None
         if sidecar := corpus.pair.sidecar:
-            checksum = sidecar.bin_checksum + sidecar.idx_checksum
+            checksum = sidecar.bin_checksum + sidecar.idx_checksum + (sidecar.loss_mask_checksum or "")
         return cls(corpus.prefix, (corpus.documents.start, corpus.documents.stop), corpus.pair.fingerprint, checksum)
 
 
@@ -55,6 +56,7 @@ class _MaskFields(msgspec.Struct, frozen=True, kw_only=True):
     eod_mask_loss: bool | None = False
     create_attention_mask: bool | None = False
     eod_token: int | None = None
+    packing: Packing = "stream"
 
     def __post_init__(self) -> None:
         for switch in ("reset_position_ids", "reset_attention_mask", "eod_mask_loss", "create_attention_mask"):
@@ -69,6 +71,7 @@ class _MaskFields(msgspec.Struct, frozen=True, kw_only=True):
             eod_mask_loss=bool(self.eod_mask_loss),
             create_attention_mask=bool(self.create_attention_mask),
             eod_token=self.eod_token,
+            packing=self.packing,
         )
 
 
@@ -78,7 +81,7 @@ class GPTDescription(_MaskFields, frozen=True, tag_field="kind", tag="gpt"):
     Attributes:
         order_version: The version of the arithmetic that orders the samples.
         corpus: The documents that the samples are cut from.
-        seq_length: Tokens in a sample.
+        seq_length: Tokens in a sample; in a run with several lengths, the first.
         seed: Selects the order.
         shuffle: What is shuffled.
         name: The dataset's name in a blend. Outside a blend it is unset, and is not stored.
@@ -156,6 +159,7 @@ class PlanDescription(msgspec.Struct, frozen=True):
         length: The length of the run as the user gave it, such as "10B tokens".
         valid: The validation sets by name.
         test: The test sets by name.
+        seq_lengths: (samples consumed, sequence length) at each change. Empty if that of `data` holds throughout.
     """
 
     data: DataDescription
@@ -163,9 +167,25 @@ class PlanDescription(msgspec.Struct, frozen=True):
     length: str
     valid: dict[str, DataDescription]
     test: dict[str, DataDescription]
+    seq_lengths: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def lengths(self) -> SeqLengthSchedule:
+        """The sequence length at each point of the run."""
+        source = self.data.sources[0] if isinstance(self.data, BlendDescription) else self.data
+        return SeqLengthSchedule(self.seq_lengths or ((0, source.seq_length),))
 
 
 def to_json(description: DataDescription | PlanDescription) -> dict[str, Any]:
     """A description as it comes back from a JSON file: dicts and lists, and no tuples."""
-    value: dict[str, Any] = json.loads(json.dumps(msgspec.to_builtins(description)))
+    value: dict[str, Any] = json.loads(json.dumps(msgspec.to_builtins(description)), object_hook=_without_unused)
     return value
+
+
+def _without_unused(fields: dict[str, Any]) -> dict[str, Any]:
+    """What release 0.1.0 could describe keeps its description, as users compare and hash those."""
+    return {
+        name: value
+        for name, value in fields.items()
+        if (name, value) not in (("packing", "stream"), ("seq_lengths", []))
+    }

@@ -13,14 +13,20 @@ from megatron_ext.units import divide_up
 
 
 class FullPass(SampleReader):
-    """The corpora of `data` in turn, in stored order. The last sample of each is short, and padded on reading."""
+    """The corpora of `data` in turn, in stored order or packed. The last sample of each is padded on reading."""
 
     def __init__(self, data: Source) -> None:
         self.seq_length = data.seq_length
         self.masks = data.masks
         self._corpora = data.corpora()
-        self._datasets = [GPTDataset(corpus, self.seq_length, pad_if_short=True) for corpus in self._corpora.values()]
-        sizes = [divide_up(corpus.num_tokens - 1, self.seq_length) for corpus in self._corpora.values()]
+        self._datasets = [
+            GPTDataset(corpus, self.seq_length, shuffle="none", pad_if_short=True, packing=self.masks.packing)
+            for corpus in self._corpora.values()
+        ]
+        if self.masks.whole_documents:
+            sizes = [len(dataset) for dataset in self._datasets]
+        else:
+            sizes = [divide_up(corpus.num_tokens - 1, self.seq_length) for corpus in self._corpora.values()]
         self._first_positions = np.cumsum([0, *sizes])  # of each corpus, and then the total
 
     def __len__(self) -> int:
@@ -32,5 +38,9 @@ class FullPass(SampleReader):
     def token_ranges(self, positions: Ints, by_document: bool) -> Iterator[TokenRanges]:
         corpus_numbers = np.searchsorted(self._first_positions, positions, "right") - 1
         for number, rows in group_by(corpus_numbers):
-            first_tokens = (positions[rows] - self._first_positions[number]) * self.seq_length
-            yield self._datasets[number].ranges_in_stored_order(rows, first_tokens, by_document)
+            dataset = self._datasets[number]
+            places = positions[rows] - self._first_positions[number]
+            if self.masks.whole_documents:
+                yield from (each._replace(rows=rows[each.rows]) for each in dataset.token_ranges(places, by_document))
+            else:
+                yield dataset.ranges_in_stored_order(rows, places * self.seq_length, by_document)

@@ -1,26 +1,35 @@
 """`GPTDataset`: a corpus cut into samples of one length, in a new order each epoch.
 
 An epoch's documents, laid end to end, are its *stream*. Sample n of the stream begins at token n x seq_length, and a
-permutation says which of these samples each position gets.
+permutation says which of these samples each position gets. `packing` makes samples of whole documents instead, and
+`stages` says how a run goes on with another length.
 """
 
+import copy
+import itertools
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import cached_property
-from typing import get_args
+from typing import Self, get_args
 
 import numpy as np
 
+from megatron_ext import limits
+from megatron_ext.batch import SeqLengthSchedule, Table
 from megatron_ext.corpus.pair import Ints
 from megatron_ext.corpus.reader import Corpus
+from megatron_ext.corpus.remote import Fetches
 from megatron_ext.data.arrays import expand_ranges, group_by
 from megatron_ext.data.description import CorpusDescription, GPTDescription, Shuffle
-from megatron_ext.data.masks import Masks
+from megatron_ext.data.masks import Masks, Packing
+from megatron_ext.data.packing import Packs
 from megatron_ext.data.permutation import ORDER_VERSION, derive, permute
 from megatron_ext.data.source import Source, TokenRanges
-from megatron_ext.data.stream import DocumentStream
+from megatron_ext.data.stages import Stage
+from megatron_ext.data.stream import DocumentStream, Pieces
 from megatron_ext.errors import ConfigError, CorpusError, one_of, whole
-from megatron_ext.units import divide_up
+from megatron_ext.units import round_up
 
 SHUFFLES: tuple[Shuffle, ...] = get_args(Shuffle)
 _SAMPLES_AT_ONCE = 128  # located together: their blocks of documents stay within the processor's cache
@@ -44,6 +53,7 @@ class GPTDataset(Source):
         seed: Selects the order. Different corpora get unrelated orders from one seed.
         shuffle: "documents" shuffles documents, cuts them into samples and shuffles those, as Megatron does.
             "samples" cuts the documents in their stored order, and shuffles the samples. "none" shuffles nothing.
+            "tokens" is like "documents", but can go on with another `seq_length` and repeat nothing.
         reset_position_ids: Restart positions with each document, and after each end token.
         reset_attention_mask: Keep tokens from attending to other documents. Samples get `cu_seqlens`.
         eod_mask_loss: Take no loss where the input is an end token.
@@ -51,7 +61,11 @@ class GPTDataset(Source):
         eod_token: The token that ends a document. The default is the one in the corpus's sidecar.
         pad_if_short: Make a corpus that is shorter than a sample into one sample whose padding is masked.
             Otherwise such a corpus is refused.
+        packing: "stream" cuts samples wherever they end. "best-fit" cuts no document that fits a sample, masks the
+            padding, and keeps attention and positions inside each document.
     """
+
+    _lengths: Table | None = None  # (position, length) at each change, in a run that has one
 
     def __init__(
         self,
@@ -66,6 +80,7 @@ class GPTDataset(Source):
         create_attention_mask: bool = False,
         eod_token: int | None = None,
         pad_if_short: bool = False,
+        packing: Packing = "stream",
     ) -> None:
         if not isinstance(corpus, Corpus):
             raise ConfigError(f"GPTDataset needs a Corpus, not {corpus!r}. (split() gives None for a share of zero.)")
@@ -82,18 +97,41 @@ class GPTDataset(Source):
             eod_mask_loss=eod_mask_loss,
             create_attention_mask=create_attention_mask,
             eod_token=eod_token,
+            packing=packing,
         ).for_corpus(corpus)
         self._streams: dict[int, DocumentStream] = {}  # by epoch
-        if corpus.num_tokens <= seq_length:
-            if not pad_if_short or corpus.num_tokens <= 1:
-                raise ConfigError(
-                    f"{corpus} has {corpus.num_tokens} tokens, too few for one sample of seq_length {seq_length} + 1. "
-                    "Use more data, a larger share of the split, or a shorter sequence."
-                )
+        if pad_if_short and 1 < corpus.num_tokens <= seq_length and not self.masks.whole_documents:
             self.shuffle = "none"  # only the stored order can end within a sample
+        else:
+            self._check_length(self.seq_length)
+
+    def _check_length(self, seq_length: int) -> None:
+        if self.masks.whole_documents:
+            whole("the seq_length of best-fit packing", seq_length, maximum=limits.PACKED_SEQ_LENGTH)
+        if self.corpus.num_tokens <= (1 if self.masks.whole_documents else seq_length):
+            raise ConfigError(
+                f"{self.corpus} has {self.corpus.num_tokens} tokens, too few for one sample of seq_length {seq_length} "
+                "+ 1. Use more data, a larger share of the split, or a shorter sequence."
+            )
 
     def __len__(self) -> int:
-        return max(1, (self.corpus.num_tokens - 1) // self.seq_length)
+        return self.samples_in_epoch(self.seq_length)
+
+    def samples_in_epoch(self, seq_length: int) -> int:
+        """What `len()` would be at that length."""
+        if self.masks.whole_documents:
+            return self.packs(seq_length).samples
+        return max(1, (self.corpus.num_tokens - 1) // seq_length)
+
+    def packs(self, seq_length: int) -> Packs:
+        """The best-fit packing of the corpus. Making it takes a pass over the lengths, so it is kept."""
+        if seq_length not in self._packs:
+            self._packs[seq_length] = Packs(self.corpus, seq_length)
+        return self._packs[seq_length]
+
+    @cached_property
+    def _packs(self) -> dict[int, Packs]:
+        return {}
 
     @cached_property
     def name(self) -> str:
@@ -118,28 +156,41 @@ class GPTDataset(Source):
         )
 
     def token_ranges(self, positions: Ints, by_document: bool) -> Iterator[TokenRanges]:
-        epochs, within_epoch = np.divmod(positions, len(self))
-        for epoch, rows in group_by(epochs):
-            first_tokens = self._shuffle_samples(within_epoch[rows], epoch) * self.seq_length
-            if self.shuffle == "documents":
-                yield from self._ranges_in_shuffled_order(rows, first_tokens, epoch)
+        for stage, epoch, rows, places in self._by_epoch(positions):
+            samples = self._shuffle_samples(places, stage, epoch)
+            if self.masks.whole_documents:
+                for pieces in self.packs(self.seq_length).cut(samples, self._dealing_key(epoch)):
+                    yield self._ranges_of(pieces, rows)
+                continue
+            first_tokens = samples * self.seq_length + self._first_cut(stage, epoch)
+            if self._shuffles_documents:
+                for start in range(0, len(rows), _SAMPLES_AT_ONCE):
+                    some = slice(start, start + _SAMPLES_AT_ONCE)
+                    yield self._ranges_of(self._stream(epoch).cut(first_tokens[some], self.seq_length + 1), rows[some])
             else:
                 yield self.ranges_in_stored_order(rows, first_tokens, by_document)
 
-    def _ranges_in_shuffled_order(self, rows: Ints, first_tokens: Ints, epoch: int) -> Iterator[TokenRanges]:
-        """The samples that begin at `first_tokens` of an epoch's stream of shuffled documents."""
-        stream = self._stream(epoch)
-        for start in range(0, len(rows), _SAMPLES_AT_ONCE):
-            pieces = stream.cut(first_tokens[start : start + _SAMPLES_AT_ONCE], self.seq_length + 1)
-            yield TokenRanges(
-                source=self.name,
-                pair=self.corpus.pair,
-                rows=rows[start + pieces.samples],
-                columns=pieces.columns,
-                offsets=pieces.offsets,
-                counts=pieces.counts,
-                documents=pieces.documents,
-            )
+    def _by_epoch(self, positions: Ints) -> Iterator[tuple[Stage, int, Ints, Ints]]:
+        """For each stage and epoch: which of the positions lie in it, and at which places."""
+        starts = [stage.start for stage in self._stages]
+        for number, in_stage in group_by(np.searchsorted(starts, positions, "right") - 1):
+            stage = self._stages[number]
+            if stage.seq_length != self.seq_length:
+                raise ConfigError(f"samples of {stage.seq_length} tokens lie there. Read them with plan.take(step).")
+            epochs, places = stage.locate(positions[in_stage])
+            for epoch, indices in group_by(epochs):
+                yield stage, epoch, in_stage[indices], places[indices]
+
+    def _ranges_of(self, pieces: Pieces, rows: Ints) -> TokenRanges:
+        return TokenRanges(
+            source=self.name,
+            pair=self.corpus.pair,
+            rows=rows[pieces.samples],
+            columns=pieces.columns,
+            offsets=pieces.offsets,
+            counts=pieces.counts,
+            documents=pieces.documents,
+        )
 
     def ranges_in_stored_order(self, rows: Ints, first_tokens: Ints, by_document: bool) -> TokenRanges:
         """The samples that begin at `first_tokens` of the corpus as it is stored, cut off at its end."""
@@ -169,44 +220,125 @@ class GPTDataset(Source):
     def positions_of(self, source: str, document: int, consumed: int) -> list[int]:
         if document not in self.corpus.documents:
             return []
+        positions: list[int] = []
+        stops = [*(min(stage.start, consumed) for stage in self._stages[1:]), consumed]
+        for stage, stop in zip(self._stages, stops, strict=True):
+            for epoch, first_position in stage.epochs_before(stop):
+                places = self._shuffle_samples(self._samples_with(document, stage, epoch), stage, epoch, inverse=True)
+                positions += [first_position + place for place in places.tolist() if 0 <= place < stop - first_position]
+        return sorted(positions)
+
+    def _samples_with(self, document: int, stage: Stage, epoch: int) -> Ints:
+        if self.masks.whole_documents:
+            return np.array(self.packs(stage.seq_length).samples_of(document, self._dealing_key(epoch)), np.int64)
         (offset,), (length,) = self.corpus.pair.spans(np.array([document]))
         if length == 0:
-            return []
-        positions: list[int] = []
-        for epoch in range(divide_up(consumed, len(self))):
-            if self.shuffle == "documents":
-                start = self._stream(epoch).start_of(document)
-            else:
-                start = offset - self.corpus.token_range.start
-            first_sample = max(start - 1, 0) // self.seq_length  # a sample's first token is also the last one's label
-            last_sample = min((start + length - 1) // self.seq_length, len(self) - 1)
-            within_epoch = self._shuffle_samples(np.arange(first_sample, last_sample + 1), epoch, inverse=True)
-            positions += (epoch * len(self) + within_epoch).tolist()
-        return sorted(position for position in positions if position < consumed)
+            return np.arange(0)
+        start = (
+            self._stream(epoch).start_of(document)
+            if self._shuffles_documents
+            else offset - self.corpus.token_range.start
+        )
+        start -= self._first_cut(stage, epoch)
+        count = stage.samples_in(epoch) if self._has_windows else stage.epoch_samples
+        first = max(start - 1, 0) // stage.seq_length  # a sample's first token is also the last one's label
+        return np.arange(first, min((start + length - 1) // stage.seq_length + 1, count))
+
+    # Other lengths.
+
+    def with_lengths(self, lengths: SeqLengthSchedule, seq_length: int) -> Self:
+        for _, length in lengths.table:
+            if length != self.seq_length:
+                self._check_length(length)
+        return self._changed(seq_length=seq_length, _lengths=lengths.table)
+
+    def in_token_order(self) -> Self:
+        return self._changed(shuffle="tokens") if self.shuffle == "documents" else self
+
+    def repeats_at(self, position: int) -> dict[str, float]:
+        stage = self._stages[bisect_right(self._stages, position, key=lambda stage: stage.start) - 1]
+        return {self.name: stage.seen} if stage.seen and stage.start == position else {}
+
+    def _changed(self, **attributes: object) -> Self:
+        changed = copy.copy(self)  # which leaves out all that was worked out
+        vars(changed).update(attributes, _packs=self._packs)
+        return changed
+
+    @cached_property
+    def _stages(self) -> list[Stage]:
+        table = self._lengths or ((0, self.seq_length),)
+        samples = self.samples_in_epoch(table[0][1])
+        stages = [Stage(0, table[0][1], samples, first_epoch=0, first_token=0, first_samples=samples)]
+        for start, seq_length in itertools.islice(table, 1, None):
+            stages.append(self._following(stages[-1], start, seq_length))
+        return stages
+
+    def _following(self, before: Stage, start: int, seq_length: int) -> Stage:
+        """The stage that takes over from `before` at the position `start`."""
+        epoch, place = (int(each[0]) for each in before.locate(np.array([start])))
+        samples = self.samples_in_epoch(seq_length)
+        if self.masks.whole_documents:  # another length is another packing, of all documents
+            return Stage(start, seq_length, samples, epoch + (place > 0), 0, samples, place / before.epoch_samples)
+        seen = 0.0
+        if self._has_windows:
+            token = before.first_token_in(epoch) + round_up(place, before.window) * before.seq_length
+        else:
+            token = round_up(before.first_token_in(epoch) + place * before.seq_length, seq_length)
+            seen = 0.0 if self.shuffle == "none" else token / self.corpus.num_tokens
+        left = (self.corpus.num_tokens - 1 - token) // seq_length
+        if left <= 0:
+            return Stage(start, seq_length, samples, epoch + 1, 0, samples)
+        return Stage(start, seq_length, samples, epoch, token, left, seen)
+
+    # The shuffles.
+
+    @property
+    def _shuffles_documents(self) -> bool:
+        return self.shuffle in ("documents", "tokens")
+
+    @property
+    def _has_windows(self) -> bool:
+        return self.shuffle == "tokens" and not self.masks.whole_documents
+
+    def _first_cut(self, stage: Stage, epoch: int) -> int:
+        """The token of the stream at which sample 0 begins."""
+        return stage.first_token_in(epoch) if self._has_windows else 0
 
     @cached_property
     def _key(self) -> int:
         """Sources that share a seed get unrelated orders: the key takes in content, and never a path or a dtype."""
         tokens = self.corpus.token_range
         count = min(_KEY_TOKENS, len(tokens))
-        head = self.corpus.pair.read(tokens.start, count).tolist()
-        tail = self.corpus.pair.read(tokens.stop - count, count).tolist()
-        return derive(self.seed, len(self.corpus), len(tokens), *head, *tail)
+        ends = np.empty(2 * count, self.corpus.dtype)
+        fetches = Fetches()
+        starts = np.array([tokens.start, tokens.stop - count])
+        self.corpus.pair.copy(ends, np.array([0, count]), starts, np.full(2, count), fetches)
+        fetches.complete()
+        return derive(self.seed, len(self.corpus), len(tokens), *ends.tolist())
 
-    def _shuffle_samples(self, numbers: Ints, epoch: int, inverse: bool = False) -> Ints:
-        """From places in an epoch to samples of its stream, or with `inverse` the other way."""
-        if self.shuffle == "none":
-            return numbers
-        return permute(numbers, len(self), derive(self._key, epoch, _SAMPLE_SHUFFLE), inverse=inverse)
+    def _shuffle_samples(self, numbers: Ints, stage: Stage, epoch: int, inverse: bool = False) -> Ints:
+        """From a stage's places in an epoch to samples, or with `inverse` the other way. A negative place is none."""
+        if self._has_windows:
+            return stage.shuffle_in_windows(numbers, epoch, derive(self._key, epoch, _SAMPLE_SHUFFLE), inverse)
+        skipped = stage.epoch_samples - stage.samples_in(epoch)
+        if not inverse:
+            numbers = numbers + skipped
+        if self.shuffle != "none":
+            numbers = permute(numbers, stage.epoch_samples, derive(self._key, epoch, _SAMPLE_SHUFFLE), inverse=inverse)
+        return numbers - skipped if inverse else numbers
+
+    def _dealing_key(self, epoch: int) -> int | None:
+        return derive(self._key, epoch, _DOCUMENT_SHUFFLE) if self._shuffles_documents else None
 
     def _stream(self, epoch: int) -> DocumentStream:
         """An epoch's shuffled documents. Making them takes a pass over the lengths, so the latest are kept."""
         stream = self._streams.get(epoch)
         if stream is None:
-            stream = DocumentStream(self.corpus, derive(self._key, epoch, _DOCUMENT_SHUFFLE))
+            stream = DocumentStream(self.corpus, derive(self._key, epoch, _DOCUMENT_SHUFFLE), self._has_windows)
             latest = [*self._streams.items(), (epoch, stream)][-_STREAMS_KEPT:]
             self._streams = dict(latest)  # replaced whole, so that several threads may read
         return stream
 
     def __getstate__(self) -> dict[str, object]:
-        return {**self.__dict__, "_streams": {}}
+        kept = {name: value for name, value in vars(self).items() if name not in ("_packs", "_stages")}
+        return kept | {"_streams": {}}

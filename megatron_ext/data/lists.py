@@ -3,9 +3,11 @@
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, Self, TypeAlias
 
+from megatron_ext.buckets.urls import is_url
 from megatron_ext.corpus.reader import Corpus, parse_split
 from megatron_ext.data.blend import Blend, Weights
 from megatron_ext.data.gpt import GPTDataset
@@ -20,6 +22,7 @@ Part: TypeAlias = Literal["train", "valid", "test"]
 
 PARTS: tuple[Part, ...] = ("train", "valid", "test")
 DEFAULT_SPLIT = "969,30,1"
+_OPENED_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -158,7 +161,9 @@ class DataLists:
     def _datasets(self, part: Part, make: DatasetFactory, listings: Sequence[Listing]) -> dict[Entry, GPTDataset]:
         """A dataset for each entry of the lists that has documents for `part`."""
         datasets = {}
-        for entry in dict.fromkeys(entry for listing in listings for entry in listing.entries()):
+        entries = dict.fromkeys(entry for listing in listings for entry in listing.entries())
+        self._open_in_buckets({entry.path for entry in entries if is_url(entry.path)} - self._opened.keys())
+        for entry in entries:
             corpus = self._documents(entry.path, part)
             if corpus is None:
                 continue
@@ -167,6 +172,11 @@ class DataLists:
                 dataset.seed = derive(dataset.seed, entry.repeat) >> 12  # 52 bits, which any JSON reader keeps
             datasets[entry] = dataset
         return datasets
+
+    def _open_in_buckets(self, urls: set[str]) -> None:
+        """Several at once, as each waits for its requests."""
+        with ThreadPoolExecutor(_OPENED_AT_ONCE) as threads:
+            self._opened.update(zip(sorted(urls), threads.map(Corpus, sorted(urls)), strict=True))
 
     def _documents(self, path: str, part: Part) -> Corpus | None:
         """The documents of a corpus that belong to `part`, if there are any."""

@@ -4,18 +4,19 @@ All of them are computed here. Datasets do so with NumPy. Loaders run the same c
 """
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, Self, TypeAlias, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatron_ext.corpus.reader import Corpus
-from megatron_ext.errors import ConfigError, whole
+from megatron_ext.errors import ConfigError, one_of, whole
 
 if TYPE_CHECKING:
     import torch
 
 Array = TypeVar("Array", NDArray[Any], "torch.Tensor")
+Packing: TypeAlias = Literal["stream", "best-fit"]
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Masks:
         eod_mask_loss: There is no loss where the input is an end token.
         create_attention_mask: Samples get Megatron's dense `attention_mask`.
         eod_token: The token that ends a document. None if it is unknown, or if no option uses it.
+        packing: With "best-fit", documents are apart in every way, and only the index says where they end.
     """
 
     reset_position_ids: bool = False
@@ -35,6 +37,11 @@ class Masks:
     eod_mask_loss: bool = False
     create_attention_mask: bool = False
     eod_token: int | None = None
+    packing: Packing = "stream"
+
+    @property
+    def whole_documents(self) -> bool:
+        return self.packing == "best-fit"
 
     @property
     def need_boundaries(self) -> bool:
@@ -53,6 +60,9 @@ class Masks:
                 "eod_mask_loss needs the end token, and the corpus has no sidecar that records it. "
                 "Pass eod_token (--eod-token)."
             )
+        if one_of("packing", self.packing, get_args(Packing)) == "best-fit":
+            eod_token = eod_token if self.eod_mask_loss else None
+            return replace(self, reset_position_ids=True, reset_attention_mask=True, eod_token=eod_token)
         if not self.eod_mask_loss and not self.need_boundaries:
             eod_token = None  # nothing uses it, so it must not set equal datasets apart
         return replace(self, eod_token=eod_token)
@@ -112,13 +122,16 @@ class BatchBuilder(Generic[Array]):
         self._columns: Array = operations.arange(seq_length)
         self._float_columns: Array = operations.to_float32(self._columns)
 
-    def build(self, rows: Array, label_counts: Array, document_starts: Array | None) -> dict[str, Array]:
+    def build(
+        self, rows: Array, label_counts: Array, document_starts: Array | None, counted: Array | None = None
+    ) -> dict[str, Array]:
         """Everything but `cu_seqlens`, which stays on the host and has a function of its own.
 
         Args:
             rows: [n, seq_length + 1] tokens, of any integer type.
             label_counts: [n] labels of each row that are not padding.
             document_starts: [n, seq_length], true where a document begins. None unless the masks need boundaries.
+            counted: [n, seq_length], 1 where a label counts and else 0. None if all do.
 
         Returns:
             `tokens`, `labels`, `loss_mask` and `position_ids`, each [n, seq_length]. If the masks ask for it,
@@ -134,6 +147,8 @@ class BatchBuilder(Generic[Array]):
             "loss_mask": self._loss_mask(tokens, label_counts),
             "position_ids": self._position_ids(len(tokens), first_columns),
         }
+        if counted is not None:
+            batch["loss_mask"] *= counted
         if self._masks.create_attention_mask:
             batch["attention_mask"] = self._attention_mask(len(tokens), first_columns)
         return batch
@@ -141,7 +156,7 @@ class BatchBuilder(Generic[Array]):
     def _first_columns(self, tokens: Array, document_starts: Array) -> Array:
         """For each token, the column at which its document begins. As in Megatron, an end token ends one too."""
         begins = document_starts[:, 1:]
-        if self._masks.eod_token is not None:
+        if self._masks.eod_token is not None and not self._masks.whole_documents:
             begins = begins | (tokens[:, :-1] == self._masks.eod_token)
         columns = self._operations.repeat(self._columns, len(tokens))
         columns[:, 1:] *= begins

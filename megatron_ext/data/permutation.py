@@ -17,10 +17,10 @@ _ROUNDS = 6
 _LARGEST_TABLE = 1024  # a Feistel network over few bits is visibly uneven, so up to here hashes are sorted instead
 _FEW_VALUES = 12  # up to here, NumPy's cost for each call outweighs its speed
 
-_Words = TypeVar("_Words", int, NDArray[Any])  # one 64-bit word, or a uint64 array of them
+Words = TypeVar("Words", int, NDArray[Any])  # one 64-bit word, or a uint64 array of them
 
 
-def mix(value: _Words) -> _Words:
+def mix(value: Words) -> Words:
     """The SplitMix64 finaliser, of an int or of each entry of a uint64 array."""
     if isinstance(value, int):
         value = ((value ^ (value >> 30)) * _FIRST_MULTIPLIER) & _64_BITS
@@ -102,13 +102,13 @@ class _Feistel:
         result[outside] = [self.walk(value) for value in result[outside].tolist()]
         return result.astype(np.int64)
 
-    def _apply(self, value: _Words) -> _Words:
-        high: _Words = value >> self._low_bits
-        low: _Words = value & self._low_mask
+    def _apply(self, value: Words) -> Words:
+        high: Words = value >> self._low_bits
+        low: Words = value & self._low_mask
         for number, key in self._rounds:
             if number % 2 == 0:
                 high = high ^ (mix(low ^ key) & self._high_mask)
             else:
                 low = low ^ (mix(high ^ key) & self._low_mask)
-        joined: _Words = (high << self._low_bits) | low
+        joined: Words = (high << self._low_bits) | low
         return joined

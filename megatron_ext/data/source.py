@@ -9,13 +9,15 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from megatron_ext.batch import SeqLengthSchedule
 from megatron_ext.corpus.pair import Ints, Pair
 from megatron_ext.corpus.reader import Corpus
+from megatron_ext.corpus.remote import Fetches
 from megatron_ext.data.arrays import as_positions
 from megatron_ext.data.description import DataDescription, to_json
 from megatron_ext.data.masks import BatchBuilder, Masks, NumPyOperations, cu_seqlens
@@ -46,6 +48,13 @@ class TokenRanges(NamedTuple):
     counts: Ints
     documents: Ints | None
 
+    def copy(self, tokens: NDArray[Any], counted: NDArray[np.uint8] | None, fetches: Fetches) -> None:
+        """Put the ranges into a batch's `tokens`, and their loss mask into `counted`, which has the same shape."""
+        targets = self.rows * tokens.shape[1] + self.columns
+        self.pair.copy(tokens.reshape(-1), targets, self.offsets, self.counts, fetches)
+        if counted is not None:
+            self.pair.copy_loss_mask(counted.reshape(-1), targets, self.offsets, self.counts, fetches)
+
 
 class Rows(NamedTuple):
     """Samples as they come from the files, before any mask is computed.
@@ -54,18 +63,17 @@ class Rows(NamedTuple):
         tokens: [n, seq_length + 1], in the narrowest dtype that the corpora allow.
         document_starts: [n, seq_length], true where a row or a document begins. None unless the masks need it.
         label_counts: [n] labels of each row that are not padding.
+        counted: [n, seq_length], 1 where a label counts and else 0. None unless the data `masks_labels`.
     """
 
     tokens: NDArray[np.integer[Any]]
     document_starts: NDArray[np.bool_] | None
     label_counts: Ints
+    counted: NDArray[np.uint8] | None = None
 
     def select(self, start: int, stop: int) -> "Rows":
         """A view of rows `start` to `stop`."""
-        document_starts = None
-        if self.document_starts is not None:
-            document_starts = self.document_starts[start:stop]
-        return Rows(self.tokens[start:stop], document_starts, self.label_counts[start:stop])
+        return Rows._make(None if array is None else array[start:stop] for array in self)
 
 
 class Span(NamedTuple):
@@ -116,23 +124,44 @@ class SampleReader(ABC):
                 return np.dtype(candidate)
         return np.dtype(np.int64)
 
+    @cached_property
+    def masks_labels(self) -> bool:
+        """Whether some labels may not count, because of a stored loss mask or because they begin a whole document."""
+        return self.masks.whole_documents or any(corpus.has_loss_mask for corpus in self.corpora().values())
+
     def read(self, positions: ArrayLike) -> Rows:
         """The samples at `positions` in their narrow form. A short sample is padded with zeros."""
         wanted = as_positions(positions)
-        width = self.seq_length + 1
-        tokens = np.zeros((len(wanted), width), self.dtype)
+        tokens = np.zeros((len(wanted), self.seq_length + 1), self.dtype)
         token_counts = np.zeros(len(wanted), np.int64)
-        starts = None
-        if self.masks.need_boundaries:
-            starts = np.zeros(tokens.shape, np.bool_)
+        starts = np.zeros(tokens.shape, np.bool_) if self.masks.need_boundaries else None
+        counted = np.ones(tokens.shape, np.uint8) if self.masks_labels else None
+        fetches = Fetches()
         for ranges in self.token_ranges(wanted, by_document=self.masks.need_boundaries):
-            ranges.pair.copy(tokens.reshape(-1), ranges.rows * width + ranges.columns, ranges.offsets, ranges.counts)
+            ranges.copy(tokens, counted, fetches)
             np.add.at(token_counts, ranges.rows, ranges.counts)
             if starts is not None:
                 starts[ranges.rows, ranges.columns] = True
-        if starts is not None:
-            starts = starts[:, :-1]  # the last token is only a label
-        return Rows(tokens, starts, token_counts - 1)
+        fetches.complete()
+        if starts is not None and counted is not None and self.masks.whole_documents:
+            counted[starts] = 0  # nothing in the sample leads up to a document's first token
+            padded = np.flatnonzero(token_counts < self.seq_length)
+            starts[padded, token_counts[padded]] = True
+        return Rows(
+            tokens=tokens,
+            document_starts=None if starts is None else starts[:, :-1],  # the last token is only a label
+            label_counts=token_counts - 1,
+            counted=None if counted is None else counted[:, 1:],
+        )
+
+    def requests(self, positions: ArrayLike) -> int:
+        """How many requests to buckets `read` makes for these samples."""
+        wanted = as_positions(positions)
+        scratch = np.empty((len(wanted), self.seq_length + 1), self.dtype)
+        fetches = Fetches()
+        for ranges in self.token_ranges(wanted, by_document=self.masks.need_boundaries):
+            ranges.copy(scratch, np.empty(scratch.shape, np.uint8), fetches)
+        return len(fetches.requests)
 
     def take(self, positions: ArrayLike) -> Ints:
         """Read the tokens of some samples.
@@ -171,7 +200,7 @@ class SampleReader(ABC):
             masks = self.masks
         rows = self.read(positions)
         builder = BatchBuilder(masks, self.seq_length, NumPyOperations())
-        batch = builder.build(rows.tokens, rows.label_counts, rows.document_starts)
+        batch = builder.build(rows.tokens, rows.label_counts, rows.document_starts, rows.counted)
         if masks.reset_attention_mask and rows.document_starts is not None:
             batch["cu_seqlens"] = cu_seqlens(rows.document_starts, self.seq_length + 1)  # one width, so they collate
         return [{key: array[row] for key, array in batch.items()} for row in range(len(rows.tokens))]
@@ -239,3 +268,18 @@ class Source(SampleReader):
     @abstractmethod
     def positions_of(self, source: str, document: int, consumed: int) -> list[int]:
         """Those of the first `consumed` positions whose samples hold tokens of a document."""
+
+    def with_lengths(self, lengths: SeqLengthSchedule, seq_length: int) -> Self:
+        """This data in a run whose samples have `lengths`. The result reads the positions that have `seq_length`.
+
+        An order that cannot change its length stays as it is.
+        """
+        return self
+
+    def in_token_order(self) -> Self:
+        """With `shuffle="tokens"` in place of the default."""
+        raise ConfigError(f"a {type(self).__name__} has one sequence length. For stages, use GPTDataset and Blend.")
+
+    def repeats_at(self, position: int) -> dict[str, float]:
+        """If the length changes at `position`: for each source, the share of the epoch's rest that was seen before."""
+        return {}

@@ -19,7 +19,7 @@ import numpy as np
 from megatron_ext.corpus.pair import Ints
 from megatron_ext.corpus.reader import Corpus
 from megatron_ext.data.arrays import expand_ranges
-from megatron_ext.data.permutation import derive, hashes
+from megatron_ext.data.permutation import derive, hashes, permute
 from megatron_ext.units import divide_up
 
 _ROWS = 256
@@ -45,11 +45,16 @@ class _OrderedBlocks(NamedTuple):
 
 
 class DocumentStream:
-    """The documents of `corpus` in the order that `key` selects."""
+    """The documents of `corpus` in the order that `key` selects.
 
-    def __init__(self, corpus: Corpus, key: int) -> None:
+    Neighbouring columns hold neighbouring documents. A stream that is read in sequence needs `shuffle_blocks`, which
+    takes the columns in a keyed order.
+    """
+
+    def __init__(self, corpus: Corpus, key: int, shuffle_blocks: bool = False) -> None:
         self._corpus = corpus
         self._order_key = derive(key, 0)
+        self._column_key = derive(key, 2) if shuffle_blocks else None
         self._block_count = 1
         if len(corpus) > _ONE_BLOCK:
             self._block_count = divide_up(len(corpus), _ROWS)
@@ -61,7 +66,10 @@ class DocumentStream:
             self._only_block = self._order_blocks(np.zeros(1, np.int64))
             self._block_starts[1] = self._only_block.ends[-1]
         else:
-            np.cumsum(self._block_lengths(), out=self._block_starts[1:])
+            lengths = self._column_lengths()
+            if shuffle_blocks:
+                lengths = lengths[self._columns_of(np.arange(self._block_count))]
+            np.cumsum(lengths, out=self._block_starts[1:])
         if self._block_starts[-1] != corpus.num_tokens:
             raise corpus.pair.damaged("its lengths do not add up to its tokens")
 
@@ -99,13 +107,18 @@ class DocumentStream:
     def start_of(self, document: int) -> int:
         """The token of the stream at which a document begins, given its number in the files."""
         row, column = divmod(document - self._corpus.documents.start, self._block_count)
-        block = (column - int(self._rotations[row])) % self._block_count
+        (block,) = self._columns_of(np.array([column - self._rotations[row]]) % self._block_count, inverse=True)
         documents, ends = self._order_blocks(np.array([block]))
         starts = np.concatenate([self._block_starts[block : block + 1], ends[:-1]])
         return int(starts[np.argmax((documents == document) & (ends > starts))])
 
-    def _block_lengths(self) -> Ints:
-        """The tokens in each block, from one sequential pass over the documents' lengths."""
+    def _columns_of(self, blocks: Ints, inverse: bool = False) -> Ints:
+        if self._column_key is None:
+            return blocks
+        return permute(blocks, self._block_count, self._column_key, inverse=inverse)
+
+    def _column_lengths(self) -> Ints:
+        """The tokens in each column, from one sequential pass over the documents' lengths."""
         documents = self._corpus.documents
         width = self._block_count
         sums = np.zeros(2 * width, np.int64)  # each row is added at a shift, and folding the halves makes it a rotation
@@ -136,7 +149,7 @@ class DocumentStream:
 
     def _cells_of(self, blocks: Ints) -> Ints:
         """[blocks, rows]: the cells of the stored grid that the rotations bring into each block."""
-        cells = blocks[:, None] + self._rotations
+        cells = self._columns_of(blocks)[:, None] + self._rotations
         cells -= (cells >= self._block_count) * self._block_count  # a remainder, without the slow division
         cells += self._row_starts
         return cells

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from megatron_ext.batch import BatchSchedule
-from megatron_ext.corpus.reader import Corpus
+from megatron_ext.corpus.reader import Corpus, normal_prefix
 from megatron_ext.data.blend import Blend
 from megatron_ext.data.description import BlendDescription, DataDescription, GPTDescription, MegatronDescription
 from megatron_ext.data.gpt import GPTDataset
@@ -40,7 +40,7 @@ def job_from_run(folder: RunFolder, moves: Moves) -> PlannedJob:
     batch = BatchSchedule.from_table(history.batches)
 
     def plan_of(data: DataDescription, length: str) -> Plan:
-        return Plan(_rebuild(data, moves), batch, length)
+        return Plan(_rebuild(data, moves), batch, "1 steps").with_lengths(history.plan.lengths, length)
 
     plan = plan_of(history.plan.data, history.plan.length)
     earlier_plans = tuple(
@@ -116,7 +116,7 @@ def _megatron_order(description: MegatronDescription, moves: Moves) -> Source:
 
 def _path_now(path: str, moves: Moves) -> str:
     for old, new in moves:
-        old_folder = os.path.abspath(os.path.expanduser(old))
+        old_folder = Path(normal_prefix(old))
         if Path(path).is_relative_to(old_folder):
-            return os.path.abspath(Path(new).expanduser() / Path(path).relative_to(old_folder))
+            return normal_prefix(os.path.join(new, Path(path).relative_to(old_folder)))
     return path

@@ -1,12 +1,18 @@
 """What `plan` reports: batch stages, each source's share, and the numbers of nodes that the layout fits."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from megatron_ext.buckets.urls import is_url
+from megatron_ext.data.blend import Blend
+from megatron_ext.data.gpt import GPTDataset
 from megatron_ext.dryrun.job import PlannedJob
 from megatron_ext.errors import ConfigError
+from megatron_ext.layout import Layout
 from megatron_ext.plan import Plan
 
 _MANY_EPOCHS = 4
+_PROBED_TOKENS = 1 << 22  # of a step, to count its requests
 
 
 @dataclass(frozen=True)
@@ -17,6 +23,33 @@ class StageSummary:
     steps: int
     batch_size: int
     consumed_samples: int
+
+
+@dataclass(frozen=True)
+class LengthSummary:
+    """Consecutive steps of one sequence length.
+
+    Attributes:
+        first_step: Of these.
+        steps: Their number.
+        seq_length: Tokens in their samples.
+        requests_per_step: To buckets, from all ranks together, counted on the last of these steps.
+    """
+
+    first_step: int
+    steps: int
+    seq_length: int
+    requests_per_step: int
+
+
+@dataclass(frozen=True)
+class PackingSummary:
+    """Best-fit packing of one source at one length. `long_documents` do not fit a sample, and are cut."""
+
+    name: str
+    seq_length: int
+    padding: float
+    long_documents: int
 
 
 @dataclass(frozen=True)
@@ -37,7 +70,7 @@ class PlanSummary:
         steps: Of the whole plan.
         samples: Of the whole plan.
         tokens: Of the whole plan.
-        seq_length: The tokens in a sample.
+        seq_length: The tokens in a sample of the first step.
         steps_done: Of a run folder, or None.
         batch_stages: The batch sizes in order.
         sources: The training data.
@@ -47,6 +80,8 @@ class PlanSummary:
         reason: Why they do not.
         ranks_per_node: What `node_counts` assumes.
         node_counts: All numbers of nodes on which they work.
+        length_stages: The sequence lengths in order.
+        packing: For each source that keeps its documents whole.
     """
 
     steps: int
@@ -62,6 +97,8 @@ class PlanSummary:
     reason: str | None
     ranks_per_node: int
     node_counts: list[int]
+    length_stages: list[LengthSummary]
+    packing: list[PackingSummary]
 
 
 def summarize(job: PlannedJob, ranks: int | None, ranks_per_node: int, decrease: bool) -> PlanSummary:
@@ -85,12 +122,15 @@ def summarize(job: PlannedJob, ranks: int | None, ranks_per_node: int, decrease:
         steps_done=job.steps_done,
         batch_stages=_batch_stages(plan),
         sources=sources,
-        warnings=[f"{source.name} is repeated for {source.epochs:.1f} epochs" for source in repeated],
+        warnings=[f"{source.name} is repeated for {source.epochs:.1f} epochs" for source in repeated]
+        + plan.repeats(job.consumed_samples),
         ranks=ranks,
         fits=fits,
         reason=reason,
         ranks_per_node=ranks_per_node,
         node_counts=_node_counts(job, ranks_per_node, decrease),
+        length_stages=[_length_stage(plan, job.layout, *stage) for stage in _stretches(plan)],
+        packing=list(_packing(plan)),
     )
 
 
@@ -100,7 +140,8 @@ def _why_not(job: PlannedJob, ranks: int, decrease: bool) -> str | None:
     try:
         data_size = layout.data_parallel_size(ranks)
         layout.check_batch(layout.running_batch(job.plan.batch, data_size, decrease), data_size, job.consumed_samples)
-        layout.check_seq_length(job.plan.seq_length)
+        for seq_length in job.plan.seq_lengths.lengths_between(job.consumed_samples, job.plan.samples):
+            layout.check_seq_length(seq_length)
         layout.check_model(*job.model)
     except ConfigError as error:
         return str(error)
@@ -124,11 +165,51 @@ def _batch_stages(plan: Plan) -> list[StageSummary]:
     return stages
 
 
+def _stretches(plan: Plan) -> Iterator[tuple[range, int]]:
+    """The positions of each stage that the plan reaches, and their length."""
+    reached = [(start, length) for start, length in plan.seq_lengths.table if start < plan.samples]
+    for (start, length), (stop, _) in zip(reached, [*reached[1:], (plan.samples, 0)], strict=True):
+        yield range(start, stop), length
+
+
+def _length_stage(plan: Plan, layout: Layout, positions: range, seq_length: int) -> LengthSummary:
+    steps_before, last_step = map(plan.batch.steps_in, (positions.start, positions.stop))
+    data = plan.data_by_seq_length[seq_length]
+    requests = 0
+    if any(is_url(corpus.prefix) for corpus in data.corpora().values()):
+        batch = plan.positions(last_step)
+        probed = batch[: max(1, _PROBED_TOKENS // seq_length)]
+        stages_that_read = layout.pipeline if data.masks.reset_attention_mask else min(layout.pipeline, 2)
+        requests = round(data.requests(probed) * len(batch) / len(probed)) * stages_that_read * layout.context
+    return LengthSummary(steps_before + 1, last_step - steps_before, seq_length, requests)
+
+
+def _datasets(plan: Plan) -> dict[str, GPTDataset]:
+    """Megatron's order has none."""
+    if isinstance(plan.data, Blend):
+        return plan.data.sources
+    return {plan.data.name: plan.data} if isinstance(plan.data, GPTDataset) else {}
+
+
+def _packing(plan: Plan) -> Iterator[PackingSummary]:
+    for name, dataset in _datasets(plan).items():
+        if dataset.masks.whole_documents:
+            for seq_length in plan.seq_lengths.lengths_between(0, plan.samples):
+                packs = dataset.packs(seq_length)
+                yield PackingSummary(name, seq_length, packs.padding, packs.long_documents)
+
+
 def _sources(plan: Plan) -> list[SourceSummary]:
     corpora = plan.data.corpora()
-    sources = []
-    for name, samples in plan.data.counts(plan.samples).items():
-        samples_in_epoch = max(1, (corpora[name].num_tokens - 1) // plan.seq_length)
-        tokens = samples * plan.seq_length
-        sources.append(SourceSummary(name, tokens, share=samples / plan.samples, epochs=samples / samples_in_epoch))
-    return sources
+    datasets = _datasets(plan)
+    tokens = dict.fromkeys(corpora, 0)
+    epochs = dict.fromkeys(corpora, 0.0)
+    for positions, seq_length in _stretches(plan):
+        before = plan.data.counts(positions.start)
+        for name, count in plan.data.counts(positions.stop).items():
+            samples_in_epoch = max(1, (corpora[name].num_tokens - 1) // seq_length)
+            if name in datasets:
+                samples_in_epoch = datasets[name].samples_in_epoch(seq_length)
+            tokens[name] += (count - before[name]) * seq_length
+            epochs[name] += (count - before[name]) / samples_in_epoch
+    return [SourceSummary(name, tokens[name], tokens[name] / plan.tokens, epochs[name]) for name in corpora]

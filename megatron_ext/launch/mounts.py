@@ -6,6 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from megatron_ext.buckets.urls import is_url
 from megatron_ext.errors import ConfigError
 
 _MOST_MOUNTS = 100
@@ -38,7 +39,7 @@ def paths_among(words: Sequence[str]) -> JobPaths:
     """For a script whose flags we do not know: Megatron's flags name outputs, and any other word may name an input."""
     split = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
     written = [Path(value) for flag, value in pairwise(split) if flag in _OUTPUT_FLAGS and value]
-    return JobPaths([Path(word) for word in split if word], written)
+    return JobPaths([Path(word) for word in split if word and not is_url(word)], written)
 
 
 def mounts_for(paths: JobPaths, given: str | None) -> list[Mount]:

@@ -27,19 +27,22 @@ class BatchBuffer:
     """Where things lie in the buffer of one batch.
 
     First comes each row's count of labels that are not padding, then the tokens. If the masks need boundaries, a
-    bit for each token follows, which says whether a document begins there. A row of padding is all zeros.
+    bit for each token follows, which says whether a document begins there. With `masks_labels`, a bit for each
+    label comes last, which says whether it counts. A row of padding is all zeros.
 
     Attributes:
         rows: Samples in the buffer, padding included.
         seq_length: Tokens in a sample. A row has one more.
         token_bytes: The size of a token.
         masks: What the microbatches hold beside their tokens.
+        masks_labels: As of the dataset.
     """
 
     rows: int
     seq_length: int
     token_bytes: int
     masks: Masks
+    masks_labels: bool = False
 
     @property
     def _tokens_at(self) -> int:
@@ -50,10 +53,16 @@ class BatchBuffer:
         return self._tokens_at + self.rows * (self.seq_length + 1) * self.token_bytes
 
     @property
+    def _counted_at(self) -> int:
+        return self._bits_at + self._bytes_of_bits * self.masks.need_boundaries
+
+    @property
     def _end(self) -> int:
-        if self.masks.need_boundaries:
-            return self._bits_at + self.rows * divide_up(self.seq_length, 8)
-        return self._bits_at
+        return self._counted_at + self._bytes_of_bits * self.masks_labels
+
+    @property
+    def _bytes_of_bits(self) -> int:
+        return self.rows * divide_up(self.seq_length, 8)
 
     @property
     def size(self) -> int:
@@ -66,6 +75,8 @@ class BatchBuffer:
         _write_at(buffer, self._tokens_at, samples.tokens)
         if samples.document_starts is not None:
             _write_at(buffer, self._bits_at, np.packbits(samples.document_starts, axis=1))
+        if samples.counted is not None:
+            _write_at(buffer, self._counted_at, np.packbits(samples.counted, axis=1, bitorder="little"))
 
     def microbatches(self, buffer: torch.Tensor, micro_batch_size: int) -> Iterator[Batch]:
         """Widen the buffer into Megatron's dicts on its device, a few microbatches at a time."""
@@ -81,7 +92,9 @@ class BatchBuffer:
         rows_at_once = self._rows_at_once(micro_batch_size)
         for first_row in range(0, self.rows, rows_at_once):
             rows = slice(first_row, first_row + rows_at_once)
-            wide = builder.build(tokens[rows], label_counts[rows], None if starts is None else starts[rows])
+            wide = builder.build(
+                tokens[rows], label_counts[rows], None if starts is None else starts[rows], self._counted(buffer, rows)
+            )
             for number, microbatch in enumerate(_split(wide, micro_batch_size)):
                 if starts_on_host is not None and self.masks.reset_attention_mask:
                     row = first_row + number * micro_batch_size
@@ -92,10 +105,17 @@ class BatchBuffer:
 
     def _document_starts(self, buffer: torch.Tensor) -> NDArray[np.bool_]:
         """The boundaries on the host, where `cu_seqlens` stays. This is a batch's only wait for the device."""
-        bits = buffer[self._bits_at : self._end].cpu().numpy().reshape(self.rows, -1)
+        bits = buffer[self._bits_at : self._counted_at].cpu().numpy().reshape(self.rows, -1)
         starts = np.unpackbits(bits, axis=1, count=self.seq_length).view(np.bool_)
         starts[:, 0] = True  # in rows of padding too
         return starts
+
+    def _counted(self, buffer: torch.Tensor, rows: slice) -> torch.Tensor | None:
+        if not self.masks_labels:
+            return None
+        packed = buffer[self._counted_at : self._end].view(self.rows, -1, 1)[rows]
+        bits = (packed >> torch.arange(8, dtype=torch.uint8, device=buffer.device)) & 1
+        return bits.flatten(1)[:, : self.seq_length]
 
     def _rows_at_once(self, micro_batch_size: int) -> int:
         if self.masks.create_attention_mask:

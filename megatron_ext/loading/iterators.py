@@ -24,10 +24,11 @@ class SampleFormat:
     seq_length: int
     token_bytes: int
     masks: Masks
+    masks_labels: bool
 
     @classmethod
     def of(cls, data: SampleReader) -> Self:
-        return cls(data.seq_length, data.dtype.itemsize, data.masks)
+        return cls(data.seq_length, data.dtype.itemsize, data.masks, data.masks_labels)
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,9 @@ class BatchReceiver:
         micro_batch_size = world.layout.micro_batch_size
         if not self.needs_data:
             return ({} for _ in range(rows // micro_batch_size))
-        contents = BatchBuffer(rows, batch.seq_length, self.format.token_bytes, self.format.masks)
+        contents = BatchBuffer(
+            rows, batch.seq_length, self.format.token_bytes, self.format.masks, self.format.masks_labels
+        )
         if self.reader is None:
             buffer = torch.empty(contents.size, dtype=torch.uint8, device=world.device)
         elif read is None:
@@ -198,6 +201,11 @@ class EvaluationSet:
 
     _receiver: BatchReceiver
     _batches: list[GlobalBatch]
+
+    @property
+    def seq_length(self) -> int:
+        """Tokens in each of its samples."""
+        return self._receiver.format.seq_length
 
     @property
     def num_microbatches(self) -> list[int]:

@@ -157,7 +157,9 @@ class _LoaderBuilder:
     def check_plan(self, consumed: int) -> None:
         """Refuse now what the layout or the vocabulary would fail on later."""
         self.world.layout.check_batch(self.plan.batch, self.world.data_size, consumed)
-        for seq_length in self.plan.data_by_seq_length:
+        sets = [*self.plan.valid.values(), *self.plan.test.values()]
+        to_come = self.plan.seq_lengths.lengths_between(consumed, self.plan.samples)
+        for seq_length in {*to_come, *(data.seq_length for data in sets)}:
             self.world.layout.check_seq_length(seq_length)
         if self.vocab_size is not None:
             self.plan.check_vocabulary(self.vocab_size)

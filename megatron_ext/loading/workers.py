@@ -88,15 +88,16 @@ class BatchReader(Dataset[Bundle | Error]):
         return self._read_bundle([batch]).buffer
 
     def bundles(self, batches: Iterable[GlobalBatch]) -> Iterator[list[GlobalBatch]]:
-        """Group small batches of one sequence length. The first goes alone, so that training starts soon."""
+        """Group small batches of one sequence length. Groups begin small, so that a short run reads little ahead."""
         for _, same_length in itertools.groupby(batches, key=lambda batch: batch.seq_length):
             yield from self._bundles_of_one_length(same_length)
 
     def _bundles_of_one_length(self, batches: Iterator[GlobalBatch]) -> Iterator[list[GlobalBatch]]:
-        yield [next(batches)]
+        served = 0
         for batch in batches:
-            count = min(_ROWS_IN_A_BUNDLE * self.ranks // batch.size, _BATCHES_IN_A_BUNDLE)
-            yield [batch, *itertools.islice(batches, max(0, count - 1))]
+            count = max(1, min(_ROWS_IN_A_BUNDLE * self.ranks // batch.size, _BATCHES_IN_A_BUNDLE, served // 4))
+            yield [batch, *itertools.islice(batches, count - 1)]
+            served += count
 
     def _read_bundle(self, batches: list[GlobalBatch]) -> Bundle:
         """Read batches of one sequence length in a single pass, and write each into its buffer."""
@@ -107,7 +108,7 @@ class BatchReader(Dataset[Bundle | Error]):
         self._check_tokens(data, positions, samples)
 
         parts = [
-            BatchBuffer(batch.size // self.ranks, batch.seq_length, data.dtype.itemsize, data.masks)
+            BatchBuffer(batch.size // self.ranks, batch.seq_length, data.dtype.itemsize, data.masks, data.masks_labels)
             for batch in batches
         ]
         sizes = [part.size for part in parts]

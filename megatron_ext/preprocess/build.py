@@ -18,8 +18,10 @@ from megatron_ext.preprocess.read import chunks
 from megatron_ext.preprocess.read.base import MAX_DOCUMENT_BYTES, ReadOptions
 from megatron_ext.preprocess.read.formats import FORMATS
 from megatron_ext.preprocess.read.inputs import list_files
+from megatron_ext.preprocess.read.places import size_of
 from megatron_ext.preprocess.tasks import message_level, run_tasks
 from megatron_ext.preprocess.tokenize.base import TokenizerSpec
+from megatron_ext.preprocess.tokenize.chat import ChatEncoder
 from megatron_ext.preprocess.tokenize.documents import DocumentEncoder
 from megatron_ext.preprocess.tokenize.load import load_tokenizer
 from megatron_ext.preprocess.worker import Preprocessor
@@ -51,11 +53,14 @@ def build_corpus(
     join: bool = False,
     rebuild: bool = False,
     verbose: bool = False,
+    chat: bool = False,
+    chat_template: StrPath | None = None,
 ) -> list[Summary]:
     """Tokenize text files into a corpus. Called again, it does only what is missing or has changed.
 
     Args:
-        inputs: Files, folders or globs. They keep their order, and the files of a folder or glob are sorted by path.
+        inputs: Files, folders or globs, also at s3://, gs:// or az://. They keep their order, and the files of a
+            folder or glob are sorted by path.
         output_prefix: For each key, the job writes OUTPUT_PREFIX_KEY_document.bin and .idx.
         tokenizer: A Hugging Face name, a folder, a tokenizer.json, a SentencePiece .model file, or "bytes".
         append_eod: End each document with the end token.
@@ -74,6 +79,10 @@ def build_corpus(
         join: Only join the finished shares.
         rebuild: Make the corpus again even if it is up to date.
         verbose: Show messages and a progress bar on standard error.
+        chat: Each record is a conversation, under "messages" or "conversations", or as "prompt" and "completion". It
+            goes through the tokenizer's chat template into OUTPUT_PREFIX_messages_document, with a loss mask for the
+            assistant's turns. `json_keys` may name another list of messages, or another prompt and completion.
+        chat_template: A file with the template to use in place of the tokenizer's.
 
     Returns:
         A summary for each key. With `task`, an empty list.
@@ -85,7 +94,12 @@ def build_corpus(
         inputs = [inputs]
     if isinstance(json_keys, str):
         json_keys = [json_keys]
+    if chat_template and not chat:
+        raise ConfigError("chat_template needs chat=True.")
+    if chat and tuple(json_keys) == ("text",):
+        json_keys = ["messages"]
     reading = ReadOptions(
+        chat=bool(chat),
         json_keys=tuple(json_keys),
         input_format=input_format,
         text_unit=text_unit,
@@ -95,7 +109,7 @@ def build_corpus(
     spec = TokenizerSpec(
         name=os.fspath(tokenizer),
         merge_file=os.fspath(merge_file) if merge_file else None,
-        special_tokens=bool(special_tokens),
+        special_tokens=bool(special_tokens) and not chat,
         split_special_tokens=bool(split_special_tokens),
         engine=engine,
     )
@@ -105,7 +119,12 @@ def build_corpus(
     files, left_out = list_files([os.fspath(name) for name in inputs], warn)
     if not files:
         raise ConfigError("inputs is empty. Name at least one file, folder or glob.")
-    encoder = DocumentEncoder(load_tokenizer(spec), bool(append_eod), eod_token)
+    encoder: DocumentEncoder
+    if chat:
+        template_file = os.fspath(chat_template) if chat_template else None
+        encoder = ChatEncoder(load_tokenizer(spec), bool(append_eod), eod_token, template_file)
+    else:
+        encoder = DocumentEncoder(load_tokenizer(spec), bool(append_eod), eod_token)
     preprocessor = Preprocessor(prefix, reading, encoder, chunks.chunk_bytes(files))
     tasks = chunks.plan_tasks(files, input_format, preprocessor.chunk_bytes)
     _check_options_apply(reading, tasks)
@@ -138,7 +157,7 @@ def build_corpus(
 
 def count_shares(files: list[str]) -> int:
     """How many machines these inputs are worth."""
-    size = sum(os.path.getsize(path) for path in files)
+    size = sum(map(size_of, files))
     return min(_MOST_SHARES, size // _BYTES_PER_SHARE + 1)
 
 

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from megatron_ext.buckets.urls import is_url
 from megatron_ext.corpus import sidecar
 from megatron_ext.corpus.reader import Corpus
 from megatron_ext.corpus.verify import check_checksums
@@ -17,8 +18,8 @@ from megatron_ext.preprocess.join import (
     summaries_of,
 )
 from megatron_ext.preprocess.parts import read_part
-from megatron_ext.preprocess.read.base import stamp_of
 from megatron_ext.preprocess.read.chunks import Task
+from megatron_ext.preprocess.read.places import stamp_of
 from megatron_ext.preprocess.receipts import CorpusReceipt, TaskReceipt
 from megatron_ext.preprocess.worker import Preprocessor
 
@@ -28,7 +29,7 @@ _log = get_logger(__name__)
 def check_replaceable(preprocessor: Preprocessor, files: list[str]) -> None:
     """Refuse a job that would replace one of its inputs, or what a later release has finished."""
     listing = preprocessor.prefix + SKIPPED_SUFFIX
-    if os.path.exists(listing) and any(os.path.samefile(listing, path) for path in files):
+    if os.path.exists(listing) and any(os.path.samefile(listing, path) for path in files if not is_url(path)):
         raise ConfigError(f"{listing} is an input, and the job would replace it. Use another output prefix.")
     CorpusReceipt.read(Path(preprocessor.prefix + RECEIPT_SUFFIX))
     for prefix in preprocessor.output_prefixes:

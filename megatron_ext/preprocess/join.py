@@ -192,7 +192,8 @@ class _Join:
                 if record is None or record.digest != digest or len(record.shapes) != len(self._writers):
                     raise self._damaged(task, path)
                 shapes = zip(self._writers, record.shapes, strict=True)
-                yield PlacedPart(task, path, record, [writer.reserve(tokens) for writer, (tokens, _, _) in shapes])
+                targets = [writer.reserve(tokens, record.masked) for writer, (tokens, _, _) in shapes]
+                yield PlacedPart(task, path, record, targets)
 
     def _add(self, part: PlacedPart, keys: list[CopiedTokens] | None) -> None:
         if keys is None:
@@ -214,7 +215,7 @@ class _Join:
 
 
 def _check_not_empty(preprocessor: Preprocessor, outputs: list[OutputCounts], listing: Path) -> None:
-    for key, counts in zip(preprocessor.reading.json_keys, outputs, strict=True):
+    for key, counts in zip(preprocessor.reading.outputs, outputs, strict=True):
         if counts.documents:
             continue
         cause = "the inputs have no text"

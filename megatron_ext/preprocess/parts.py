@@ -1,7 +1,7 @@
 """A part: the tokens of one chunk, in one file.
 
-The file has each key's three arrays, a `PartRecord` in JSON, that record's length, and a checksum of all that. Parts
-are not flushed to the disk, so after a power cut the checksum tells which of them to make again.
+The file has each key's three arrays and any loss mask, a `PartRecord` in JSON, that record's length, and a
+checksum of all that. Parts are not flushed to the disk, so after a power cut the checksum tells which to make again.
 """
 
 import json
@@ -37,6 +37,8 @@ class PartRecord(msgspec.Struct, frozen=True, kw_only=True):
     """For each key, the documents that were left out because they had no tokens."""
     spelled: list[int] | None = None
     """For each key, the special tokens that its texts spell. Release 0.1.0 did not count them."""
+    masked: bool = False
+    """Each key's arrays end with a byte for each token."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,11 @@ class Part:
             offset += lengths.nbytes
             counts = np.frombuffer(self.data, "<i4", document_count, offset)
             offset += counts.nbytes
-            result.append(TokenizedDocuments(tokens, lengths, counts))
+            mask = None
+            if self.record.masked:
+                mask = np.frombuffer(self.data, np.uint8, token_count, offset)
+                offset += mask.nbytes
+            result.append(TokenizedDocuments(tokens, lengths, counts, mask))
         return result
 
 
@@ -72,9 +78,10 @@ def write_part(
 ) -> None:
     """Store the documents of each key. `PartRecord` explains the keywords."""
     shapes = [(len(each.tokens), len(each.sequence_lengths), len(each.sequence_counts)) for each in keys]
-    record = PartRecord(shapes=shapes, digest=digest, skipped=skipped, empty=empty, spelled=spelled)
+    masked = keys[0].loss_mask is not None
+    record = PartRecord(shapes=shapes, digest=digest, skipped=skipped, empty=empty, spelled=spelled, masked=masked)
     text = json.dumps(msgspec.to_builtins(record)).encode()  # msgspec refuses a path that is not valid Unicode
-    buffers: list[memoryview | bytes] = [array.data for each in keys for array in each]
+    buffers: list[memoryview | bytes] = [array.data for each in keys for array in each if array is not None]
     buffers += [text, len(text).to_bytes(_LENGTH_BYTES, "little")]
     checksum = xxhash.xxh3_128()
     partial = path.with_suffix(f".{os.urandom(6).hex()}.partial")  # a killed job's worker may still be writing its own

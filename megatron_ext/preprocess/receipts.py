@@ -20,7 +20,7 @@ class TokenizerSettings(msgspec.Struct, frozen=True, kw_only=True):
     engine: str
 
 
-class OutputSettings(msgspec.Struct, frozen=True, kw_only=True):
+class OutputSettings(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The other settings that decide the output. Not `on_error`: work that met no bad line holds under either."""
 
     json_keys: tuple[str, ...]
@@ -30,6 +30,8 @@ class OutputSettings(msgspec.Struct, frozen=True, kw_only=True):
     input_format: str
     text_unit: str
     max_document_bytes: int
+    chat_template: str | None = None
+    """A digest, if the documents are chats."""
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):

@@ -6,17 +6,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import msgspec
 import xxhash
 
 from megatron_ext.files import digest_of, naming
 from megatron_ext.preprocess.parts import PartRecord, read_part, write_part
-from megatron_ext.preprocess.read.base import ReadOptions
+from megatron_ext.preprocess.read.base import BadRecordError, Conversation, ReadOptions
 from megatron_ext.preprocess.read.chunks import Chunk, Task, parse_chunk, read_chunks
+from megatron_ext.preprocess.read.records import check_texts
 from megatron_ext.preprocess.receipts import OutputSettings, Settings, TaskReceipt, TokenizerSettings
+from megatron_ext.preprocess.tokenize.chat import ChatEncoder
 from megatron_ext.preprocess.tokenize.documents import DocumentEncoder
+
+if TYPE_CHECKING:
+    from megatron_ext.preprocess.tokenize.chat_template import Rendered
 
 _REPORT_SECONDS = 1
 
@@ -57,8 +62,8 @@ class PlacedPart(NamedTuple):
     task: int
     path: str
     record: PartRecord
-    targets: list[tuple[str, int]]
-    """For each key, a file and the byte at which to begin."""
+    targets: list[list[tuple[str, int]]]
+    """For each key, a file and the byte at which to begin: for the tokens, and then for any loss mask."""
 
 
 class CopyRequest(NamedTuple):
@@ -126,6 +131,7 @@ class Preprocessor:
                 input_format=self.reading.input_format,
                 text_unit=self.reading.text_unit,
                 max_document_bytes=int(self.reading.max_document_bytes),
+                chat_template=encoder.template_digest if isinstance(encoder, ChatEncoder) else None,
             ),
         )
 
@@ -137,7 +143,7 @@ class Preprocessor:
     @property
     def output_prefixes(self) -> list[str]:
         """That of each key's pair."""
-        return [f"{self.prefix}_{key}_document" for key in self.reading.json_keys]
+        return [f"{self.prefix}_{key}_document" for key in self.reading.outputs]
 
     def part_path(self, task: int, chunk: int) -> Path:
         """The file of one chunk's tokens."""
@@ -208,12 +214,13 @@ class Preprocessor:
             return None
         copied = []
         for key, documents in enumerate(part.documents(self.encoder.dtype)):
-            target, start = placed.targets[key]
-            with naming(target), open(target, "r+b") as file:
-                file.seek(start)
-                file.write(documents.tokens.data)
-                file.flush()
-                os.fsync(file.fileno())  # or the parent would have all of it to flush at the end
+            arrays = [array for array in (documents.tokens, documents.loss_mask) if array is not None]
+            for (target, start), array in zip(placed.targets[key], arrays, strict=True):
+                with naming(target), open(target, "r+b") as file:
+                    file.seek(start)
+                    file.write(array.data)
+                    file.flush()
+                    os.fsync(file.fileno())  # or the parent would have all of it to flush at the end
             copied.append(
                 CopiedTokens(
                     sequence_lengths=documents.sequence_lengths.tobytes(),
@@ -242,6 +249,8 @@ class Preprocessor:
 
     def _tokenize(self, chunk: Chunk, path: Path, digest: str) -> int:
         """Write the part, and return how many records were skipped."""
+        if isinstance(self.encoder, ChatEncoder):
+            return self._tokenize_chats(self.encoder, chunk, path, digest)
         documents, skipped = parse_chunk(chunk, self.reading)
         keys = []
         for key in range(len(self.reading.json_keys)):
@@ -249,6 +258,20 @@ class Preprocessor:
         empty = [len(documents) - len(each.sequence_counts) for each in keys]
         spelled = [self.encoder.count_spelled(each) for each in keys]
         write_part(path, keys, digest=digest, skipped=skipped, empty=empty, spelled=spelled)
+        return len(skipped)
+
+    def _tokenize_chats(self, encoder: ChatEncoder, chunk: Chunk, path: Path, digest: str) -> int:
+        def render(conversation: Conversation) -> tuple["Rendered", int]:
+            chat = encoder.render(conversation)
+            check_texts([[chat.text]], self.reading)
+            if not chat.text.strip():
+                raise BadRecordError("the template makes no text of it")
+            return chat, encoder.count_spelled_in(conversation)
+
+        rendered, skipped = parse_chunk(chunk, self.reading, render)
+        documents = encoder.encode_chats([chat for chat, _ in rendered])
+        spelled = sum(count for _, count in rendered)
+        write_part(path, [documents], digest=digest, skipped=skipped, empty=[0], spelled=[spelled])
         return len(skipped)
 
 

@@ -5,7 +5,9 @@ from typing import Annotated, Literal
 
 from megatron_ext import limits
 from megatron_ext.data.gpt import Shuffle
+from megatron_ext.data.masks import Packing
 from megatron_ext.data.weights import RULES
+from megatron_ext.errors import ConfigError
 from megatron_ext.options import (
     BatchSize,
     NonNegativeInt,
@@ -14,6 +16,7 @@ from megatron_ext.options import (
     Range,
     option,
 )
+from megatron_ext.units import parse_number
 
 _CORPORA = "[WEIGHT] PREFIX"
 
@@ -50,9 +53,17 @@ class DataOptions(Options):
     data_cache_path: str | None = option(
         None, "where --data-order megatron keeps its tables; our order has none", metavar="DIR"
     )
-    shuffle: Shuffle = option("documents", "ours: shuffle documents and then samples, only samples, or nothing")
+    shuffle: Shuffle = option(
+        "documents", "ours: shuffle documents and then samples, only samples, or nothing; tokens can change its length"
+    )
+    packing: Packing = option("stream", "ours: best-fit keeps documents whole and apart, and masks the padding")
     seq_length: Annotated[int, Range(1, limits.SEQ_LENGTH)] | None = option(
-        None, "the tokens in a sample; must be given"
+        None, "the tokens in a sample, which must be given; with a schedule, in one for evaluation"
+    )
+    seq_length_schedule: tuple[str, ...] | None = option(
+        None,
+        "ours: lengths, each from a count of tokens on and perhaps with a rope base, as in 0:4096 900B:32768:500000",
+        metavar="TOKENS:LENGTH[:BASE]",
     )
     seed: NonNegativeInt = option(1234, "decides the sample order, the initial weights and dropout")
     eod_token: NonNegativeInt | None = option(None, "ours: the end token of corpora without a sidecar", metavar="ID")
@@ -62,6 +73,40 @@ class DataOptions(Options):
     mmap_bin_files: bool = option(
         True, "read corpora with pread and not mmap, which suits some network file systems", flag="--no-mmap-bin-files"
     )
+
+    def length_stages(self) -> dict[str, int] | None:
+        """--seq-length-schedule, as `Plan` takes it."""
+        return {f"{tokens} tokens": length for tokens, length, _ in self._schedule()} or None
+
+    def rotary_bases(self, first: int) -> dict[int, int]:
+        """Its rope bases, as `Trainer` takes them. A stage that names none keeps the one before, which is `first`."""
+        bases: dict[int, int] = {}
+        base = first
+        for _, length, named in self._schedule():
+            base = named or base
+            if bases.setdefault(length, base) != base:
+                raise ConfigError(f"--seq-length-schedule gives the length {length} two rope bases.")
+        return {length: base for length, base in bases.items() if base != first}
+
+    def usual_seq_length(self) -> int:
+        """That of evaluations: --seq-length, or else the first stage's."""
+        if self.seq_length:
+            return self.seq_length
+        if not self.seq_length_schedule:
+            raise ConfigError("--seq-length must be given.")
+        return self._schedule()[0][1]
+
+    def _schedule(self) -> list[tuple[int, int, int | None]]:
+        stages = []
+        for entry in " ".join(self.seq_length_schedule or ()).replace(",", " ").split():
+            numbers = [parse_number(part, f"length stage {entry!r}") for part in entry.split(":")]
+            if len(numbers) not in (2, 3) or 0 in numbers[1:] or any(each.denominator != 1 for each in numbers):
+                raise ConfigError(f"length stage {entry!r} is not TOKENS:LENGTH or TOKENS:LENGTH:ROPE_BASE.")
+            tokens, length, *base = map(int, numbers)
+            stages.append((tokens, length, base[0] if base else None))
+        if len({tokens for tokens, _, _ in stages}) < len(stages):
+            raise ConfigError("two stages of --seq-length-schedule start at the same count of tokens.")
+        return sorted(stages)
 
 
 @dataclass(frozen=True, kw_only=True)

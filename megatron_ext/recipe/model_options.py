@@ -145,7 +145,7 @@ class TranslatedModelOptions(Options):
         None, "the vocabulary before padding (default: that of the tokenizer in the corpora's sidecars)"
     )
     max_position_embeddings: Annotated[int, Range(0, limits.SEQ_LENGTH)] | None = option(
-        None, "the positions of the model (default: --seq-length)"
+        None, "the positions of the model (default: the longest sequence length)"
     )
     group_query_attention: bool = option(False, "share key and value heads: one, or --num-query-groups")
     disable_bias_linear: bool = option(False, "leave the biases out of all linear layers")

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+from megatron_ext.buckets.urls import is_url
 from megatron_ext.data.lists import DataLists
 from megatron_ext.errors import ConfigError
 from megatron_ext.launch.mounts import JobPaths, paths_among
@@ -17,5 +18,5 @@ def paths_of(options: PretrainOptions) -> JobPaths:
     listed: list[Path] = []
     with suppress(ConfigError):  # a list may be in the image only
         for listing in DataLists.from_paths(data_paths(options.data)).listings.values():
-            listed += map(Path, listing.prefixes)
+            listed += [Path(prefix) for prefix in listing.prefixes if not is_url(prefix)]
     return JobPaths([*named.read, *listed], named.written)

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from megatron_ext.batch import BatchSchedule
+from megatron_ext.batch import BatchSchedule, SeqLengthSchedule
 from megatron_ext.data.gpt import GPTDataset
 from megatron_ext.data.listing import Listing
 from megatron_ext.data.lists import DataLists, DataPaths
 from megatron_ext.data.source import Source
 from megatron_ext.errors import ConfigError
 from megatron_ext.layout import Layout, check_multiple
+from megatron_ext.lengths import LengthStages
 from megatron_ext.plan import Plan
 from megatron_ext.recipe import patterns
 from megatron_ext.recipe.data_options import BatchOptions, DataOptions
@@ -74,11 +75,12 @@ def plan_from(options: PretrainOptions, data_parallel_size: int | None) -> Plan:
     """Open the corpora, and make the plan. Without `data_parallel_size`, the global batch size has no default."""
     options = replace(options, data=_with_tokenizer(options))
     data = options.data
-    seq_length = required(data.seq_length, "--seq-length")
+    seq_length = data.usual_seq_length()
     length = _length(options.batch)
-    batch = batch_from(options, seq_length, data_parallel_size)
+    batch = batch_from(options, data_parallel_size)
     lists = DataLists.from_paths(data_paths(data))
-    stages = [(_stage_start(start, batch), Listing.parse(words)) for start, *words in data.data_stage]
+    sizes = batch.resolve(lengths_from(options, batch))
+    stages = [(_stage_start(start, sizes), Listing.parse(words)) for start, *words in data.data_stage]
     later_listings = [listing for _, listing in stages]
     rule = _weight_rule(data, [*lists.listings.values(), *later_listings])
     make_dataset = partial(
@@ -86,6 +88,7 @@ def plan_from(options: PretrainOptions, data_parallel_size: int | None) -> Plan:
         seq_length=seq_length,
         seed=data.seed,
         shuffle=data.shuffle,
+        packing=data.packing,
         reset_position_ids=data.reset_position_ids,
         reset_attention_mask=data.reset_attention_mask,
         eod_mask_loss=data.eod_mask_loss,
@@ -109,7 +112,7 @@ def plan_from(options: PretrainOptions, data_parallel_size: int | None) -> Plan:
                 "evaluation is asked for, and there is no validation data. Give --split or --valid-data-path."
             )
 
-    plan = Plan(train, batch, length, valid=valid, test=test)
+    plan = Plan(train, batch, length, valid=valid, test=test, seq_length=data.length_stages())
     if data.data_order == "megatron":
         return Plan(_megatron_order(options, lists, plan), batch, f"{plan.samples} samples", valid=valid, test=test)
     return plan
@@ -146,14 +149,20 @@ def _length(options: BatchOptions) -> str:
     raise ConfigError("give the run's length: --train-iters, --train-samples, --train-tokens or --train-epochs.")
 
 
-def batch_from(options: PretrainOptions, seq_length: int, data_parallel_size: int | None) -> BatchSchedule:
+def lengths_from(options: PretrainOptions, batch: BatchSchedule) -> SeqLengthSchedule:
+    """Those of a new run with these batch sizes."""
+    stages = LengthStages.parse(options.data.length_stages() or {"0 tokens": options.data.usual_seq_length()})
+    return stages.resolve(batch.resolve)
+
+
+def batch_from(options: PretrainOptions, data_parallel_size: int | None) -> BatchSchedule:
     """Without `data_parallel_size`, the global batch size has no default."""
     sizes = options.batch
     if sizes.stages:
         if sizes.rampup_batch_size:
             raise ConfigError("--step-batch-size-schedule and --rampup-batch-size cannot both be given.")
-        schedule = BatchSchedule.stages(sizes.stages).resolve(seq_length)
-        if sizes.global_batch_size not in (None, schedule.final_size):
+        schedule = BatchSchedule.stages(sizes.stages)
+        if sizes.global_batch_size not in (None, schedule.resolve(lengths_from(options, schedule)).final_size):
             raise ConfigError(
                 "--step-batch-size-schedule and --global-batch-size cannot both be given, unless that is its last size."
             )
@@ -198,6 +207,8 @@ def _megatron_order(options: PretrainOptions, lists: DataLists, plan: Plan) -> S
     data = options.data
     if data.data_stage or data.data_weights or data.shuffle != "documents":
         raise ConfigError("Megatron's order has no --data-stage, --data-weights or --shuffle.")
+    if data.seq_length_schedule or data.packing != "stream":
+        raise ConfigError("Megatron's order has no --seq-length-schedule or --packing.")
     samples = plan.samples  # Megatron's order depends on the number of samples that its script asks for
     if options.batch.train_samples:
         samples = max(samples, options.batch.train_samples)

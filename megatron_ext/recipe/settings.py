@@ -16,6 +16,7 @@ from megatron_ext.recipe.plan import given_vocabulary, layout_from, plan_from
 from megatron_ext.recipe.training_options import LearningRateOptions
 from megatron_ext.runfolder.manifest import Numerics
 from megatron_ext.step.policy import StepPolicy
+from megatron_ext.units import counts_tokens
 
 _LLAMA_3_ROPE_SCALING = 8.0
 # Where the defaults of Megatron's flags are not those of its classes.
@@ -57,6 +58,8 @@ def check_flags(options: PretrainOptions) -> None:
 def check_model(options: PretrainOptions) -> None:
     """What `plan` can refuse too, as it needs no flag to be given."""
     _further_model_keywords(options)
+    if options.data.rotary_bases(options.model.rotary_base) and options.model.position_embedding_type != "rope":
+        raise ConfigError("a rope base in --seq-length-schedule needs --position-embedding-type rope.")
     if options.always_true.no_position_embedding and options.model.position_embedding_type != "rope":
         raise ConfigError(
             "--no-position-embedding goes with rope. For no positions, give --position-embedding-type none."
@@ -92,8 +95,8 @@ def doubts(options: PretrainOptions, plan: Plan) -> Iterator[str]:
     if options.model.num_query_groups and not options.translated.group_query_attention:
         yield "--num-query-groups groups the queries here. Megatron ignores it without --group-query-attention."
     positions = options.translated.max_position_embeddings
-    if options.from_pretrained and positions and positions < plan.seq_length:
-        yield f"the model was made for {positions} positions, and is trained on {plan.seq_length}."
+    if options.from_pretrained and positions and positions < plan.longest_seq_length:
+        yield f"the model was made for {positions} positions, and is trained on {plan.longest_seq_length}."
     vocabulary = given_vocabulary(options)
     if vocabulary is None:
         return
@@ -110,7 +113,7 @@ def model_keywords(options: PretrainOptions, plan: Plan, earlier: Numerics | Non
     model = keywords(options.model) | _further_model_keywords(options) | _activation(options, earlier)
     model["seed"] = options.data.seed
     model["vocab_size"] = vocab_size(options, plan)
-    model["max_position_embeddings"] = flags.max_position_embeddings or plan.seq_length
+    model["max_position_embeddings"] = flags.max_position_embeddings or plan.longest_seq_length
     model["backend"] = flags.backend.replace("transformer_engine", "te")
     model["ddp_config"] = options.ddp.values() | {"grad_reduce_in_fp32": _has_fp32_gradients(options, earlier)}
     if model["ddp_config"].get("fp8_param_gather"):
@@ -187,6 +190,7 @@ def optimizer_keywords(options: PretrainOptions) -> dict[str, Any]:
 def trainer_keywords(options: PretrainOptions) -> dict[str, Any]:
     """For `Trainer`."""
     trainer = keywords(options.trainer)
+    trainer["rotary_bases"] = options.data.rotary_bases(options.model.rotary_base)
     if options.trainer.save_retain_interval:
         trainer.setdefault("keep_checkpoints", 1)
     return trainer
@@ -210,6 +214,7 @@ def schedule_keywords(options: LearningRateOptions, plan: Plan) -> dict[str, Any
         **horizons(options, plan)._asdict(),
         "style": options.lr_decay_style,
         "wsd_style": options.lr_wsd_decay_style,
+        "scale_with_batch": options.lr_scale_with_batch,
         "initial_lr": options.lr_warmup_init,
         "weight_decay": weight_decay_range(options),
         "weight_decay_style": "cosine" if options.weight_decay_incr_style == "cosine" else "linear",
@@ -245,7 +250,11 @@ def horizons(options: LearningRateOptions, plan: Plan) -> Horizons:
     decay = _duration(options.lr_decay_iters, options.lr_decay_samples)
     warmup = _duration(options.lr_warmup_iters, options.lr_warmup_samples)
     if options.lr_warmup_fraction is not None:
-        warmup = f"{int(options.lr_warmup_fraction * plan.samples_in(decay or plan.length))} samples"
+        end = decay or plan.length
+        warmup = f"{int(options.lr_warmup_fraction * plan.samples_in(end))} samples"
+        if counts_tokens(end):
+            samples = int(options.lr_warmup_fraction * (plan.tokens_in(end) // plan.seq_length))
+            warmup = f"{samples * plan.seq_length} tokens"
     return Horizons(warmup or "0 samples", decay, _duration(options.lr_wsd_decay_iters, options.lr_wsd_decay_samples))
 
 

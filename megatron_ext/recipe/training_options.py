@@ -66,6 +66,9 @@ class LearningRateOptions(Options):
     lr_wsd_decay_iters: NonNegativeInt | None = option(None, "the length of WSD's decay in steps", one_of="WSD")
     lr_wsd_decay_samples: NonNegativeInt | None = option(None, "the length of WSD's decay in samples", one_of="WSD")
     lr_warmup_init: NonNegativeFloat = option(0.0, "the rate at which the warm-up begins")
+    lr_scale_with_batch: bool = option(
+        False, "ours: multiply the rate by the square root of the batch's growth since step 1, in tokens"
+    )
     weight_decay_incr_style: Literal["constant", "linear", "cosine"] = option(
         "constant", "how the weight decay rises over the run"
     )

@@ -45,6 +45,8 @@ class RecipeJob:
         data = DataOptions(
             train_data_path=(mock_corpus(vocab_size, vocab_size - 1),),
             seq_length=given.data.seq_length,
+            seq_length_schedule=given.data.seq_length_schedule,
+            packing=given.data.packing,
             reset_position_ids=given.data.reset_position_ids,
             reset_attention_mask=given.data.reset_attention_mask,
             eod_mask_loss=given.data.eod_mask_loss,

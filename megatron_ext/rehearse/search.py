@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice, product
 
+from megatron_ext.batch import BatchSchedule
 from megatron_ext.errors import ConfigError
 from megatron_ext.layout import Layout
 from megatron_ext.recipe.model_options import LayoutOptions
 from megatron_ext.recipe.options import required
-from megatron_ext.recipe.plan import batch_from, layers_to_divide, layout_from
+from megatron_ext.recipe.plan import batch_from, layers_to_divide, layout_from, lengths_from
 from megatron_ext.rehearse.estimates import Choice, Estimator
 from megatron_ext.rehearse.hardware import GPU
 from megatron_ext.rehearse.job import RecipeJob
@@ -123,6 +124,11 @@ class Search:
         gradient_bytes = 2 if has_short_gradients else 4
         return Estimator(outline, self.setting.ranks, self.ranks_per_node, self.gpu, gradient_bytes, state_bytes)
 
+    @cached_property
+    def _batch(self) -> BatchSchedule:
+        batch = batch_from(self.job.options, None)
+        return batch.resolve(lengths_from(self.job.options, batch))
+
     @property
     def _can_distribute(self) -> bool:
         return self.job.options.optimizer.optimizer == "adam"
@@ -163,8 +169,7 @@ class Search:
                 model.num_layers, model.num_attention_heads, model.num_query_groups, model.num_moe_experts
             )
             layout.check_seq_length(seq_length)
-            batch = batch_from(options, seq_length, None)
-            batch = layout.running_batch(batch, data_size, options.trainer.decrease_batch_size_if_needed)
+            batch = layout.running_batch(self._batch, data_size, options.trainer.decrease_batch_size_if_needed)
             layout.check_batch(batch, data_size)
         except ConfigError:
             return False

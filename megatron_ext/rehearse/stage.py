@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from megatron_ext.batch import BatchSchedule
+from megatron_ext.batch import BatchSchedule, SeqLengthSchedule
 from megatron_ext.errors import TrainingError
 from megatron_ext.layout import Layout
 from megatron_ext.mcore.checkpoint import optimizer_state
@@ -54,7 +54,7 @@ class Outline:
         layout: The job's.
         model: Its settings.
         value_bytes: Those of one weight or activation.
-        batch_size: The largest global batch of the plan.
+        batch_size: The largest global batch that has the longest samples.
         microbatches: In such a step.
         seq_length: The plan's longest.
         tokens: In the whole run.
@@ -152,8 +152,13 @@ def _outline(trainer: Trainer) -> Outline:
     batch = layout.running_batch(trainer.plan.batch, world.data_size, trainer.decrease_batch_size_if_needed)
     plan = trainer.plan.with_batch(batch)
     layout.check_batch(plan.batch, world.data_size)
-    batch_size = max(stage.size for stage in plan.batch.stages_from(0, plan.samples))
-    seq_length = max(plan.data_by_seq_length)
+    seq_length = max(plan.seq_lengths.lengths_between(0, plan.samples))
+    batch_size = max(
+        stage.size
+        for stage in plan.batch.stages_from(0, plan.samples)
+        if seq_length
+        in plan.seq_lengths.lengths_between(stage.consumed, stage.consumed + (stage.steps or 0) * stage.size)
+    )
     pieces = [piece for chunk in model for piece in state_of_chunk(chunk).pieces]
     return Outline(
         layout=layout,
@@ -182,9 +187,10 @@ def _two_steps(trainer: Trainer, outline: Outline, microbatches: tuple[int, int]
     batch = BatchSchedule.constant(first)
     if second != first:
         batch = BatchSchedule.from_table([(0, first), (first, second)])
+    data = trainer.plan.data_by_seq_length[outline.seq_length]
     quiet = Trainer(
         trainer.world,
-        Plan(trainer.plan.data_by_seq_length[outline.seq_length], batch, "2 steps"),
+        Plan(data.with_lengths(SeqLengthSchedule(((0, outline.seq_length),)), outline.seq_length), batch, "2 steps"),
         trainer.model,
         trainer.optimizer,
         forward_step=trainer.forward_step,

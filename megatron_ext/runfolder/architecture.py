@@ -16,7 +16,7 @@ Setting: TypeAlias = bool | int | float | str | list[int | float | str | None] |
 DEFAULT = "Megatron's default"
 
 FREE_IN_A_NEW_RUN = ("rotary_base", "rotary_scaling")
-"""What a new run may change in a model whose weights it takes, to reach a longer context."""
+"""What may change to reach a longer context: in a new run that takes the weights, or with the sequence length."""
 
 
 class Difference(NamedTuple):

@@ -1,16 +1,20 @@
 """What a run has consumed, and whether a new plan agrees with it."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Self, TypeAlias
 
 import msgspec
 
 from megatron_ext.batch import BatchSchedule
 from megatron_ext.data.description import BlendDescription, DataDescription, PlanDescription
-from megatron_ext.errors import ResumeError
+from megatron_ext.errors import ConfigError, ResumeError
 from megatron_ext.plan import Plan
 from megatron_ext.runfolder.differences import batch_difference, data_difference
 
 BatchTable: TypeAlias = tuple[tuple[int, int], ...]
+Running: TypeAlias = Callable[[BatchSchedule], BatchSchedule]
+"""From a plan's batch sizes to those that a layout makes of them."""
 
 
 class EarlierData(msgspec.Struct, frozen=True):
@@ -24,7 +28,7 @@ class History(msgspec.Struct, frozen=True):
     """Enough to tell, for every step of a run, which samples it held.
 
     Attributes:
-        plan: The plan as the user last gave it.
+        plan: The plan as the user last gave it, with the sequence lengths as they run.
         batches: The batch sizes as they run. Rounding down and allowed changes make them differ from the plan's.
         earlier_data: The data before each allowed change, oldest first.
         unknown_before: The samples that a stock script consumed in an order of which there is no record.
@@ -39,6 +43,23 @@ class History(msgspec.Struct, frozen=True):
     def begin(cls, plan: PlanDescription, batch: BatchSchedule) -> Self:
         """The history of a new run, whose batches will be `batch`."""
         return cls(plan, batch.table)
+
+    def resumed(self, plan: Plan, consumed: int, running: Running, allow_change: bool) -> tuple[Plan, "History"]:
+        """The plan and the history of a run that goes on from `consumed` samples with `plan`."""
+        plan = self._fit(plan, consumed, running)
+        return plan, self.continued(plan.description, running(plan.batch), consumed, allow_change)
+
+    def _fit(self, plan: Plan, consumed: int, running: Running) -> Plan:
+        """The consumed samples keep their lengths, and a change of length leaves the run in its order."""
+        past = BatchSchedule.from_table(self.batches)
+        plan = plan.as_it_runs(lambda batch: running(batch).after(past, consumed), self.plan.lengths, consumed)
+        has_stages = self.plan.seq_lengths or len(plan.seq_lengths.table) > 1
+        if has_stages and data_difference(self.plan.data, plan.data.description, consumed):
+            with suppress(ConfigError):  # Megatron's order has no other
+                other = plan.in_other_order()
+                if not data_difference(self.plan.data, other.data.description, consumed):
+                    return other
+        return plan
 
     def continued(self, plan: PlanDescription, batch: BatchSchedule, consumed: int, allow_change: bool) -> "History":
         """The history of a run that goes on from `consumed` samples with `plan`, whose batches will be `batch`."""
@@ -57,8 +78,9 @@ class History(msgspec.Struct, frozen=True):
         return History(plan, batches.table, earlier_data, self.unknown_before)
 
     def data_changes(self) -> list[int]:
-        """The positions at which other data begins: a blend's later stages, and allowed changes."""
+        """The positions at which other data begins: later stages of a blend or of the length, and allowed changes."""
         positions = [each.until for each in self.earlier_data]
+        positions += [start for start, _ in self.plan.seq_lengths if start]
         if isinstance(self.plan.data, BlendDescription):
             positions += [start for start, _ in self.plan.data.stages if start]
         return positions

@@ -99,7 +99,10 @@ class Numerics(msgspec.Struct, frozen=True):
 
 
 class Rates(msgspec.Struct, frozen=True, kw_only=True):
-    """An optimizer's learning rate and weight decay over a run. Lengths are in samples; see `LRSchedule`."""
+    """An optimizer's learning rate and weight decay over a run. See `LRSchedule`.
+
+    Lengths are in samples. With `counts_tokens`, those are samples of the run's first sequence length.
+    """
 
     lr: float
     min_lr: float
@@ -115,6 +118,8 @@ class Rates(msgspec.Struct, frozen=True, kw_only=True):
     start_weight_decay: float
     end_weight_decay: float
     weight_decay_samples: int
+    counts_tokens: bool = False
+    scale_with_batch: bool = False
 
 
 class Origin(msgspec.Struct, frozen=True):

@@ -184,7 +184,7 @@ class Checkpointer:
         checkpoint = newest_whole(self.world, self.folder, self.console)
         if checkpoint is None:
             raise ResumeError(f"{self.folder.path} has no checkpoint to go back to.")
-        restore(self.world, self.state, checkpoint)
+        restore(self.world, self.state, checkpoint, self.history.plan.lengths)
         self.take_over(checkpoint)
         return checkpoint
 

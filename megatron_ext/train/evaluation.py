@@ -132,6 +132,7 @@ class Evaluator:
         loss_sum = 0.0
         metric_sums: defaultdict[str, float] = defaultdict(float)
         microbatches = iter(data)
+        self.scheduler.expect(data.seq_length)
         for count in data.num_microbatches:
             if not self.may_go_on():
                 return None

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from msgspec import UNSET
 
+from megatron_ext.batch import SeqLengthSchedule
 from megatron_ext.errors import ResumeError
 from megatron_ext.mcore.checkpoint.reader import TensorReader
 from megatron_ext.mcore.model.architecture import architecture_of
@@ -16,10 +17,24 @@ from megatron_ext.train.start import Checkpoint
 from megatron_ext.train.state import TrainingState
 
 
-def restore(world: World, state: TrainingState, checkpoint: Checkpoint, *, with_optimizers: bool = True) -> None:
-    """Make `state` what it was when the checkpoint was saved. Without `with_optimizers`, those stay as they are."""
+def restore(
+    world: World,
+    state: TrainingState,
+    checkpoint: Checkpoint,
+    lengths: SeqLengthSchedule,
+    *,
+    with_optimizers: bool = True,
+) -> None:
+    """Make `state` what it was when the checkpoint was saved. Without `with_optimizers`, those stay as they are.
+
+    If the run's `lengths` change right after the checkpoint, so may the rope.
+    """
     manifest = checkpoint.manifest
-    _check_architecture(state, checkpoint)
+    last_length, next_length = map(
+        lengths.length_at, (max(0, manifest.consumed_samples - 1), manifest.consumed_samples)
+    )
+    state.rope.select(last_length)
+    _check_architecture(state, checkpoint, free=FREE_IN_A_NEW_RUN if next_length != last_length else ())
     if with_optimizers and manifest.optimizers.keys() != state.optimizers.keys():
         raise ResumeError(
             f"{checkpoint.path} holds the optimizers {list(manifest.optimizers)}, not {list(state.optimizers)}."
@@ -68,4 +83,7 @@ def _inherit(state: TrainingState, manifest: Manifest) -> None:
 def _check_architecture(state: TrainingState, checkpoint: Checkpoint, free: Collection[str] = ()) -> None:
     for name, stored, running in checkpoint.manifest.model.differences(architecture_of(state.chunks[0])):
         if name not in free:
-            raise ResumeError(f"{checkpoint.path} holds a model with {name} {stored}, and this one has {running}.")
+            way_out = " It may change only with the sequence length." if name in FREE_IN_A_NEW_RUN else ""
+            raise ResumeError(
+                f"{checkpoint.path} holds a model with {name} {stored}, and this one has {running}.{way_out}"
+            )

@@ -3,9 +3,10 @@
 import math
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING
 
-from megatron_ext.errors import ResumeError
+from megatron_ext.errors import ConfigError, ResumeError
 from megatron_ext.loading.loaders import Loaders, build_loaders
 from megatron_ext.mcore.model import chunks
 from megatron_ext.mcore.model.architecture import architecture_of
@@ -63,15 +64,16 @@ class Setup:
 
         # Check the job.
         self._schedule.horizons(options.plan)  # refuses a warm-up that is too long
-        chunks.check_positions(self._state.chunks[0], options.plan.seq_length)
+        chunks.check_positions(self._state.chunks[0], options.plan.longest_seq_length)
         folder = self._claim_folder()
         self._check_agreement(folder)
 
         # Find where it begins, and load that.
         load = None if options.load is None else RunFolder(options.load)
         start = starting_point(self._world, folder, load, options.finetune, self._console)
-        history = self._history(start)
-        plan = self._plan_as_it_runs(history, start)
+        plan, history = self._history(start)
+        plan = history.applied_to(plan)
+        self._check_what_is_left(plan, start)
         self._load(start, plan)
         chunks.check_replicas(self._world, self._state.chunks)
         self._state.rates = self._rates(start, plan)
@@ -109,6 +111,9 @@ class Setup:
         options = self._options
         folder, load = (None if path is None else RunFolder(path) for path in (options.directory, options.load))
         start = starting_point(self._world, folder, load, options.finetune, self._console)
+        if isinstance(start, Resume):
+            manifest = start.checkpoint.manifest
+            self._state.rope.select(manifest.history.plan.lengths.length_at(max(0, manifest.consumed_samples - 1)))
         if isinstance(start, Resume | WeightsOnly):
             restore_weights(self._world, self._state, start.checkpoint)
         elif isinstance(start, TakeOver | StockWeights):
@@ -134,6 +139,8 @@ class Setup:
             "the layout": asdict(self._world.layout),
             "the learning-rate schedule": asdict(self._schedule),
             "the learning rates": [optimizers.members(each)[0].config.lr for each in self._state.optimizers.values()],
+            "the sequence lengths": options.plan.seq_lengths.table,
+            "the rope bases": sorted((options.rotary_bases or {}).items()),
             "seed": options.seed,
             "eval_interval": options.eval_interval,
             "eval_iters": options.eval_iters,
@@ -151,22 +158,22 @@ class Setup:
         if folder:
             agreement.check_shared_folder(self._world, folder)
 
-    def _history(self, start: StartingPoint) -> History:
-        """It has the past batch sizes as they were, and the rest for this layout."""
+    def _history(self, start: StartingPoint) -> tuple[Plan, History]:
+        """The plan with the run's sequence lengths. The history has the past batch sizes, and this layout's to come."""
         options = self._options
         world = self._world
-        plan = options.plan
-        batch = world.layout.running_batch(plan.batch, world.data_size, options.decrease_batch_size_if_needed)
+        allow_change = options.allow_plan_change
+        decrease = options.decrease_batch_size_if_needed
+        running = partial(world.layout.running_batch, data_parallel_size=world.data_size, decrease=decrease)
         if isinstance(start, TakeOver):
-            allow_change = options.allow_plan_change
-            return takeover.history_of(world, start.stock, plan.description, batch, allow_change, self._console)
+            return takeover.history_of(world, start.stock, options.plan, running, allow_change, self._console)
         if not isinstance(start, Resume):
-            return History.begin(plan.description, batch)
+            plan = options.plan.as_it_runs(running)
+            return plan, History.begin(plan.description, running(plan.batch))
         manifest = start.checkpoint.manifest
-        return manifest.history.continued(plan.description, batch, manifest.consumed_samples, options.allow_plan_change)
+        return manifest.history.resumed(options.plan, manifest.consumed_samples, running, allow_change)
 
-    def _plan_as_it_runs(self, history: History, start: StartingPoint) -> Plan:
-        plan = history.applied_to(self._options.plan)
+    def _check_what_is_left(self, plan: Plan, start: StartingPoint) -> None:
         consumed = 0
         if progress := _progress_at(start):
             consumed = progress.consumed_samples
@@ -175,7 +182,8 @@ class Setup:
                     f"the run is at step {progress.step}, past the plan's last step, {plan.steps}. Make it longer."
                 )
         self._world.layout.check_batch(plan.batch, self._world.data_size, consumed)
-        return plan
+        for repeat in self._world.from_rank_0(lambda: plan.repeats(consumed)):
+            self._console.warning(repeat)
 
     def _load(self, start: StartingPoint, plan: Plan) -> None:
         if isinstance(start, Fresh):
@@ -195,7 +203,7 @@ class Setup:
             for doubt in doubts:
                 self._console.warning(doubt)
         else:
-            restore(self._world, state, checkpoint, with_optimizers=self._options.load_optimizer)
+            restore(self._world, state, checkpoint, plan.seq_lengths, with_optimizers=self._options.load_optimizer)
             if not self._options.load_optimizer:
                 self._console.warning(_OPTIMIZER_BEGINS_ANEW)
             self._console.info(f"Resumed from {checkpoint.path}: step {state.step}, {state.consumed_samples} samples")
@@ -248,7 +256,7 @@ class Setup:
             loaders=self._loaders(plan),
             scheduler=self._scheduler(plan),
             calculator=calculator,
-            learning_rates=[LearningRate(state.rates[name], each) for name, each in state.optimizers.items()],
+            learning_rates=[LearningRate(state.rates[name], each, plan) for name, each in state.optimizers.items()],
             loggers=loggers,
             data_changes=history.data_changes(),
             norm_interval=max(1, self._options.log_interval) if self._options.log_params_norm else 0,
@@ -276,10 +284,13 @@ class Setup:
         all_data = (plan.data, *plan.valid.values(), *plan.test.values())
         layout = self._world.layout
         packed = {data.masks.reset_attention_mask and layout.context == 1 for data in all_data}  # as one long row
-        backend.prepare_overlapped_messages(self._config, plan.seq_length * layout.micro_batch_size // layout.context)
+        seq_length, *others = plan.seq_lengths.lengths_between(self._state.consumed_samples, plan.samples)
+        if self._config.tp_comm_overlap and {*others, *(data.seq_length for data in all_data[1:])} - {seq_length}:
+            raise ConfigError("tp_comm_overlap has buffers for one sequence length. Resume with each length in turn.")
+        backend.prepare_overlapped_messages(self._config, seq_length * layout.micro_batch_size // layout.context)
         if forward_step is not None or len(packed) > 1:
             return PipelineScheduler(self._world, self._state.chunks, forward_step)
-        return PipelineScheduler(self._world, self._state.chunks, seq_length=plan.seq_length, packed=packed.pop())
+        return PipelineScheduler(self._world, self._state.chunks, seq_length=seq_length, packed=packed.pop())
 
     def _loggers(self, plan: Plan, folder: RunFolder | None) -> LoggerGroup:
         options = self._options
@@ -303,5 +314,7 @@ class Setup:
         layers = backend.describe_model(self._state.chunks)
         self._console.info(f"{world.size} {world.device.type} ranks, {' x '.join(sizes)}; {layers}")
         self._console.info(f"{plan.steps} steps, {plan.tokens:,} tokens; global batch {plan.batch}")
+        for start, length in plan.seq_lengths.table[1:]:
+            self._console.info(f"From step {plan.batch.steps_in(start) + 1} on, a sample has {length} tokens")
         if self._state.step == plan.steps:
             self._console.info("The run is finished already")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from megatron_ext.mcore.model.chunks import Chunk
+from megatron_ext.mcore.model.rope import RopeStages
 from megatron_ext.mcore.optim.optimizer import MegatronOptimizer
 from megatron_ext.runfolder.health import Health
 from megatron_ext.runfolder.manifest import Origin, Rates
@@ -18,6 +19,7 @@ class TrainingState:
         chunks: This rank's part of the model.
         optimizers: The optimizers by name.
         policies: Each optimizer's rules for clipping and skipping, with their memory of recent steps.
+        rope: The model's rope base at each sequence length.
         step: The last step that has ended.
         consumed_samples: The samples of the steps up to there.
         health: What the steps so far have shown of the weights.
@@ -29,6 +31,7 @@ class TrainingState:
     chunks: list[Chunk]
     optimizers: Mapping[str, MegatronOptimizer]
     policies: Mapping[str, StepPolicy]
+    rope: RopeStages
     step: int = 0
     consumed_samples: int = 0
     health: Health = field(default_factory=Health)

@@ -68,6 +68,9 @@ class Stepper:
                 data.read_next_batch()
             self.calculator.update(state.consumed_samples)
             lr = self.set_learning_rates()
+            seq_length = self.plan.seq_length_at(step)
+            self.scheduler.expect(seq_length)
+            state.rope.select(seq_length)
             seed_step(self.world, self.seed, step)
             chunks.set_training(state.chunks, True)
             output = self.scheduler.forward_backward_step(data)
@@ -82,7 +85,6 @@ class Stepper:
         self.is_updating = False
         if self.norm_interval and step % self.norm_interval == 0:
             metrics["params_norm"] = chunks.weight_norm(self.world, state.chunks)
-        seq_length = self.plan.seq_length_at(step)
         tokens_per_second = batch_size * seq_length / seconds
         tflops, mfu = self._speed(tokens_per_second, seq_length)
         result = StepResult(

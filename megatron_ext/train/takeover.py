@@ -5,19 +5,20 @@ from pathlib import Path
 
 import msgspec
 
-from megatron_ext.batch import BatchSchedule
+from megatron_ext.batch import BatchSchedule, SeqLengthSchedule
 from megatron_ext.corpus.reader import parse_split
-from megatron_ext.data.description import MegatronDescription, PlanDescription
+from megatron_ext.data.description import MegatronDescription
 from megatron_ext.data.listing import Listing
 from megatron_ext.errors import ResumeError
 from megatron_ext.mcore.checkpoint.reader import TensorReader
 from megatron_ext.mcore.model.architecture import architecture_of
 from megatron_ext.mcore.model.chunks import unwrap
 from megatron_ext.parallel import World
+from megatron_ext.plan import Plan
 from megatron_ext.runfolder.architecture import FREE_IN_A_NEW_RUN
 from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.runfolder.health import Health
-from megatron_ext.runfolder.history import History
+from megatron_ext.runfolder.history import History, Running
 from megatron_ext.train.console import Console
 from megatron_ext.train.state import TrainingState
 from megatron_ext.weights.stock import Flags, StockCheckpoint
@@ -36,18 +37,21 @@ _WITHOUT_OPTIMIZER = "Or let the optimizer begin anew, with --no-load-optim (loa
 def history_of(
     world: World,
     stock: StockCheckpoint,
-    plan: PlanDescription,
-    batch: BatchSchedule,
+    given: Plan,
+    running: Running,
     allow_change: bool,
     console: Console,
-) -> History:
-    """The history of a run that goes on from `stock`. A script that was adapted has recorded its own."""
+) -> tuple[Plan, History]:
+    """The plan and the history of a run that goes on from `stock`. A script that was adapted has recorded its own."""
     folder = RunFolder(stock.path.parent)
     recorded = world.from_rank_0(lambda: folder.read_history() if folder.history_path.exists() else None)
     consumed = stock.consumed_samples
     if recorded:
-        return recorded.continued(plan, batch, consumed, allow_change)
+        return recorded.resumed(given, consumed, running, allow_change)
 
+    given = given.as_it_runs(running, SeqLengthSchedule(((0, stock.flags["seq_length"]),)), consumed)
+    plan = given.description
+    batch = running(given.batch)
     planned = BatchSchedule.from_table(plan.batch)
     changes = []
     if planned.consumed_after(stock.step) != consumed:
@@ -69,7 +73,7 @@ def history_of(
             "that run's flags, or accept repeated and missed data with allow_plan_change (--allow-plan-change)."
         )
     is_known = isinstance(plan.data, MegatronDescription) and not changes and asked == plan.data.samples
-    return History(plan, batch.after(planned, consumed).table, unknown_before=0 if is_known else consumed)
+    return given, History(plan, batch.after(planned, consumed).table, unknown_before=0 if is_known else consumed)
 
 
 def _even_batches(steps: int, samples: int) -> BatchSchedule:

@@ -13,6 +13,7 @@ from megatron_ext.errors import ConfigError, TrainingError, whole
 from megatron_ext.files import StrPath, local_path
 from megatron_ext.loading.loaders import EvaluationSet
 from megatron_ext.mcore.model import chunks, own
+from megatron_ext.mcore.model.rope import RopeStages
 from megatron_ext.mcore.optim import optimizer as optimizers
 from megatron_ext.mcore.optim.learning_rate import LRSchedule
 from megatron_ext.mcore.optim.optimizer import MegatronOptimizer
@@ -43,8 +44,7 @@ class Trainer:
         model: The chunks from `build_gpt`, or your own in Megatron's `DistributedDataParallel`.
         optimizer: From `build_optimizer`, or several of those by name.
         directory: The run folder, for checkpoints and logs. The run resumes from its newest whole checkpoint.
-        load: Another run folder or one checkpoint, ours or of Megatron's own loop. It is
-            used while `directory` has none.
+        load: Another run folder or one checkpoint, ours or Megatron's. It is used while `directory` has none.
         finetune: Take only the weights from `load`, and begin at step 1. The plan and the rope base may differ.
         lr_schedule: Warm-up and decay. Without one, the rate is constant.
         policy: When to clip and skip; with several optimizers, one for each by name. Without a `clip_norm`, the
@@ -73,6 +73,7 @@ class Trainer:
         tensorboard_log_interval: The steps between those that TensorBoard gets.
         parallel_save: False has the first replica write all that the replicas share.
         eval_batch_size: The size of an evaluation's global batches, in place of the final batch size.
+        rotary_bases: The rope base for some of the plan's sequence lengths, as in `{32768: 500000}`.
     """
 
     world: World
@@ -108,6 +109,7 @@ class Trainer:
     tensorboard_log_interval: int = 1
     parallel_save: bool = True
     eval_batch_size: int | None = None
+    rotary_bases: Mapping[int, int] | None = None
 
     def __post_init__(self) -> None:
         self._check_options()
@@ -349,6 +351,8 @@ class Trainer:
         for name in ("directory", "load", "tensorboard_dir"):
             if getattr(self, name) is not None:
                 local_path(getattr(self, name), name)
+        if unused := (self.rotary_bases or {}).keys() - self.plan.data_by_seq_length.keys():
+            raise ConfigError(f"there is a rope base for the sequence length {min(unused)}, which no stage has.")
         if self.finetune and self.load is None:
             raise ConfigError("finetune needs the weights to begin with: give load (--load).")
         if self.exit_duration_in_mins is not None and not self.exit_duration_in_mins > 0:
@@ -373,4 +377,6 @@ class Trainer:
             (self.policy,) = policies.values()
         elif self.policy is not None:
             self.policy = policies
-        return TrainingState(model, named, policies, origin=chunks.origin_of(model[0]))
+        return TrainingState(
+            model, named, policies, RopeStages(model, self.rotary_bases or {}), origin=chunks.origin_of(model[0])
+        )

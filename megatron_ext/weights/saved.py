@@ -32,7 +32,7 @@ class SavedModel:
     Attributes:
         path: The checkpoint's folder.
         architecture: Its settings. See `completed` for those that it does not record.
-        seq_length: The length that it was trained on.
+        seq_length: The length that it was last trained on.
         masks: How its samples were masked.
         tokenizer: That of its training data, if it is known.
         manifest: None for a checkpoint of Megatron's own loop.
@@ -53,8 +53,9 @@ class SavedModel:
         manifest = Manifest.read(path)
         data = manifest.history.plan.data
         source = data.sources[0] if isinstance(data, BlendDescription) else data
+        seq_length = manifest.history.plan.lengths.length_at(max(0, manifest.consumed_samples - 1))
         tokenizer = manifest.known_tokenizer()
-        return cls(path, manifest.model, source.seq_length, source.masks, tokenizer, manifest)
+        return cls(path, manifest.model, seq_length, source.masks, tokenizer, manifest)
 
     @classmethod
     def _read_stock(cls, path: Path) -> Self:
@@ -62,7 +63,8 @@ class SavedModel:
 
         stock = StockCheckpoint.read(path)
         names = ("reset_position_ids", "reset_attention_mask", "eod_mask_loss")
-        masks = Masks(**{name: bool(stock.flags.get(name)) for name in names})
+        switches: dict[str, Any] = {name: bool(stock.flags.get(name)) for name in names}
+        masks = Masks(**switches)
         return cls(path, stock.architecture, stock.flags["seq_length"], masks, None, None)
 
     def has_latent_attention(self) -> bool:

@@ -215,3 +215,19 @@ def test_latent_attention_under_launch_stock(corpus):
         --qk-pos-emb-head-dim 4 --v-head-dim 6 --global-batch-size 2 --train-iters 2"""
     result = process("launch --cpu --stock plain.py", MODEL, latent, data(corpus))
     assert result.returncode == 0 and len(parse(result.stdout)["grad_norm"]) == 2, result.stderr
+
+
+@needs_0_21
+def test_a_plan_with_length_stages_runs_in_a_pipeline(corpus):
+    stream = mx.GPTDataset(mx.Corpus(corpus), 16)
+    plan = mx.Plan(
+        stream, mx.BatchSchedule.constant(8), "6 steps", valid=stream, seq_length={"0 steps": 8, "3 steps": 16}
+    )
+    staged = stock(2, "--train-iters 6 --pipeline-model-parallel-size 2", plan=plan)["grad_norm"]
+    flags = "--train-iters 6 --pipeline-model-parallel-size 2 --eval-iters 0", SAVE
+    for length, stop in ((8, 3), (16, 6)):
+        data = mx.GPTDataset(stream.corpus, length, shuffle="tokens")
+        part = stock(
+            2, *flags, "--seq-length", length, "--exit-interval", stop, plan=mx.Plan(data, plan.batch, "6 steps")
+        )
+        assert part["grad_norm"] == staged[stop - 3 : stop] and len(staged) == 6

@@ -45,6 +45,7 @@ CASES = {
     "eod_token": ("--data-path bare --eod-mask-loss --eod-token 0", "5"),
     "rampup_batch_size": ("", "2 2 12"),
     "step_batch_size_schedule": ("", "0:4 128:8"),
+    "seq_length_schedule": ("", "0:16 256:32"),
     "vocab_size": ("", "400"),
     "tokenizer_type": ("--data-path bare --eod-mask-loss --tokenizer-type TikTokenizer", "NullTokenizer"),
     "null_tokenizer_eod_id": ("--data-path bare --eod-mask-loss --tokenizer-type NullTokenizer", "5"),

@@ -5,9 +5,11 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
+from typing import Any
 
 import numpy as np
 
+from megatron_ext.buckets.urls import is_url
 from megatron_ext.corpus.pair import Ints
 from megatron_ext.corpus.reader import Corpus, common_tokenizer, normal_prefix, parse_split
 from megatron_ext.corpus.storage import ReadMode
@@ -54,7 +56,7 @@ class MegatronOrder(Source):
         cache: StrPath | None = None,
         mode: ReadMode = "mmap",
         eod_token: int | None = None,
-        **masks: bool,
+        **masks: Any,
     ) -> None:
         if isinstance(prefixes, str | os.PathLike):
             prefixes = [prefixes]
@@ -78,6 +80,8 @@ class MegatronOrder(Source):
         _check_corpora(corpora)
         self._corpora = dict(zip(self._names, corpora, strict=True))
         self.masks = Masks(eod_token=eod_token, **masks).for_corpus(corpora[0])
+        if self.masks.whole_documents:
+            raise ConfigError("Megatron's order has no best-fit packing.")
         pairs = {path: corpus.pair for path, corpus in zip(paths, corpora, strict=True)}
         self._tables = build_tables(self._settings, pairs, cache_folder)
         self.limit = len(self)
@@ -196,6 +200,8 @@ def _spelled_for_megatron(prefix: str) -> str:
     """The user's spelling, which names cache entries, unless Megatron could not open it: it knows no `~`."""
     if os.path.exists(prefix + ".idx"):
         return prefix
+    if is_url(prefix):
+        raise ConfigError(f"Megatron's order needs its corpora on a file system, and {prefix} is in a bucket.")
     return normal_prefix(prefix)
 
 

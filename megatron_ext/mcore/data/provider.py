@@ -1,5 +1,6 @@
 """A plan's data as datasets in the contract of Megatron's `pretrain`."""
 
+import itertools
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -28,12 +29,14 @@ class PositionDataset(Dataset[Sample]):
         masks: What each holds beside its tokens.
         size: The number of items.
         index_split: Whether this is training, validation or test data. Megatron's loader reads this name.
+        plan: For training data, whose samples may change their length.
     """
 
     data: SampleReader
     masks: Masks
     size: int
     index_split: Split
+    plan: Plan | None = None
 
     def __len__(self) -> int:
         return self.size
@@ -45,10 +48,17 @@ class PositionDataset(Dataset[Sample]):
         positions = list(indices)
         if any(not 0 <= position < self.size for position in positions):
             raise IndexError(f"the dataset has samples 0 to {self.size - 1}.")
-        samples = self.data.samples(positions, self.masks)
+        samples = []
+        for data, same_length in itertools.groupby(positions, self._data_at):
+            samples += data.samples(list(same_length), self.masks)
         for sample in samples:
             sample.pop("cu_seqlens", None)  # Megatron's scripts separate documents by the dense mask
         return samples
+
+    def _data_at(self, position: int) -> SampleReader:
+        if self.plan is None:
+            return self.data
+        return self.plan.data_by_seq_length[self.plan.seq_lengths.length_at(position)]
 
 
 _EvaluationData: TypeAlias = PositionDataset | list[PositionDataset] | None
@@ -93,7 +103,7 @@ class DatasetProvider:
             size = data.limit
         elif samples_wanted is not None:
             size = max(size, samples_wanted)
-        return PositionDataset(data, masks, size, split)
+        return PositionDataset(data, masks, size, split, self.plan if split is Split.train else None)
 
     def _evaluation_data(self, sets: Mapping[str, Source], samples_wanted: int | None, split: Split) -> _EvaluationData:
         """None, one dataset or a list of several, as Megatron wants them."""

@@ -1,5 +1,6 @@
 """`LRSchedule`: warm-up and decay over samples, computed by Megatron's scheduler."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
@@ -10,6 +11,7 @@ from megatron_ext.errors import ConfigError, one_of
 from megatron_ext.mcore.optim.optimizer import members
 from megatron_ext.plan import Plan
 from megatron_ext.runfolder.manifest import Rates
+from megatron_ext.units import counts_tokens
 
 DecayStyle: TypeAlias = Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"]
 WSDStyle: TypeAlias = Literal["exponential", "linear", "cosine", "minus_sqrt"]
@@ -33,7 +35,8 @@ class Horizons(NamedTuple):
 class LRSchedule:
     """The learning rate over a run: from 0 up to the optimizer's `lr`, then down to its `min_lr`.
 
-    Lengths carry their unit, as in "2000 steps", "1M samples" or "10B tokens".
+    Lengths carry their unit, as in "2000 steps", "1M samples" or "10B tokens". Where the sequence length changes, the
+    schedule advances by tokens if the decay's end is given in tokens or epochs, and otherwise by samples.
 
     Attributes:
         warmup: The length of the linear warm-up.
@@ -44,6 +47,7 @@ class LRSchedule:
         initial_lr: The rate at which the warm-up begins.
         weight_decay: Raise the weight decay over the run from the first to the second, in place of the optimizer's.
         weight_decay_style: The shape of that rise.
+        scale_with_batch: Multiply the rate by the square root of how much the batch has grown since step 1, in tokens.
     """
 
     warmup: str = "0 samples"
@@ -54,6 +58,7 @@ class LRSchedule:
     initial_lr: float = 0.0
     weight_decay: tuple[float, float] | None = None
     weight_decay_style: Literal["linear", "cosine"] = "linear"
+    scale_with_batch: bool = False
 
     def __post_init__(self) -> None:
         one_of("the decay style", self.style, get_args(DecayStyle))
@@ -83,6 +88,9 @@ class LRSchedule:
     def _wsd_samples(self, plan: Plan, decay_end: int) -> int | None:
         if not self.wsd_decay:
             return None
+        if counts_tokens(self.wsd_decay) and len(plan.seq_lengths.table) > 1:
+            tokens_before = max(0, plan.tokens_after(decay_end) - plan.tokens_in(self.wsd_decay))
+            return decay_end - plan.seq_lengths.samples_within(tokens_before)
         if "step" not in self.wsd_decay:
             return plan.samples_in(self.wsd_decay, "wsd_decay")
         # These are the last steps before the end, which hold more samples than as many steps at the start of a ramp.
@@ -97,9 +105,13 @@ class LearningRate:
     Args:
         rates: The schedule. If it is a checkpoint's, its rates replace those that the optimizer was built with.
         optimizer: One of Megatron's.
+        plan: With the batch sizes and sequence lengths as they run.
     """
 
-    def __init__(self, rates: Rates, optimizer: MegatronOptimizer) -> None:
+    def __init__(self, rates: Rates, optimizer: MegatronOptimizer, plan: Plan) -> None:
+        self._rates = rates
+        self._optimizer = optimizer
+        self._plan = plan
         config = members(optimizer)[0].config
         if (rates.lr, rates.min_lr, rates.decoupled_lr, rates.decoupled_min_lr) != _limits_of(config):
             _replace_limits(optimizer, config, rates)
@@ -122,13 +134,26 @@ class LearningRate:
     def set(self, consumed: int) -> float:
         """Give the optimizer the rate for the step that follows `consumed` samples, and return that rate."""
         self._scheduler.num_steps = consumed
+        if self._rates.counts_tokens:
+            self._scheduler.num_steps = self._plan.tokens_after(consumed) / self._plan.seq_length
         self._scheduler.step(0)
-        return float(self._scheduler.get_lr({}))
+        scale = 1.0
+        if self._rates.scale_with_batch:
+            scale = math.sqrt(self._batch_tokens(consumed) / self._batch_tokens(0))
+            for group in self._optimizer.param_groups:
+                group["lr"] *= scale
+        return scale * float(self._scheduler.get_lr({}))
+
+    def _batch_tokens(self, consumed: int) -> int:
+        return self._plan.batch.size_at(consumed) * self._plan.seq_lengths.length_at(consumed)
 
 
 def rates_of(schedule: LRSchedule, plan: Plan, optimizer: MegatronOptimizer) -> Rates:
     """The schedule for this plan and this optimizer, in numbers."""
     horizons = schedule.horizons(plan)
+    by_tokens = counts_tokens(schedule.decay or plan.length)
+    if by_tokens:
+        horizons = _by_tokens(schedule, horizons, plan)
     config = members(optimizer)[0].config
     lr, min_lr, decoupled_lr, decoupled_min_lr = _limits_of(config)
     if schedule.initial_lr > lr:
@@ -148,8 +173,25 @@ def rates_of(schedule: LRSchedule, plan: Plan, optimizer: MegatronOptimizer) -> 
         weight_decay_style=schedule.weight_decay_style if schedule.weight_decay else "constant",
         start_weight_decay=float(start),
         end_weight_decay=float(end),
-        weight_decay_samples=plan.samples,
+        weight_decay_samples=plan.tokens // plan.seq_length if by_tokens else plan.samples,
+        counts_tokens=by_tokens,
+        scale_with_batch=schedule.scale_with_batch,
     )
+
+
+def _by_tokens(schedule: LRSchedule, horizons: Horizons, plan: Plan) -> Horizons:
+    """In samples of the first length. With one length, nothing changes."""
+    wsd_decay = None
+    if schedule.wsd_decay and counts_tokens(schedule.wsd_decay):
+        wsd_decay = plan.tokens_in(schedule.wsd_decay) // plan.seq_length
+    elif horizons.wsd_decay is not None:
+        start = horizons.decay - horizons.wsd_decay  # which may lie before the run
+        tokens = plan.tokens_after(horizons.decay) - plan.tokens_after(max(0, start))
+        wsd_decay = tokens // plan.seq_length - min(0, start)
+    warmup, decay = (
+        plan.tokens_in(each) // plan.seq_length for each in (schedule.warmup, schedule.decay or plan.length)
+    )
+    return Horizons(warmup, decay, wsd_decay)
 
 
 def _limits_of(config: OptimizerConfig) -> tuple[float, float, float | None, float | None]:

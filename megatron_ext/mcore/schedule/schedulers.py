@@ -149,6 +149,15 @@ class Scheduler:
             if not config.finalize_model_grads_func:
                 config.finalize_model_grads_func = finalize_model_grads
 
+    def expect(self, seq_length: int) -> None:
+        """Change the length of the microbatches to come. A scheduler that was given none still takes any.
+
+        Args:
+            seq_length: Their length.
+        """
+        if self.seq_length is not None:
+            self.seq_length = seq_length
+
     def forward_backward_step(
         self,
         data_iterator: StepData,

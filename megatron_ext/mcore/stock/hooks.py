@@ -1,4 +1,4 @@
-"""What runs inside one call of Megatron's `pretrain`, in place of four of the functions that it calls."""
+"""What runs inside one call of Megatron's `pretrain`, in place of some of the functions that it calls."""
 
 import inspect
 import itertools
@@ -134,7 +134,7 @@ class PretrainHooks:
             calculator.layout.check_batch(calculator.running, calculator.data_parallel_size, consumed)
             calculator.update(consumed)
         if self.plan:
-            plan_record.check_and_record(self.plan, self.settings, self.allow_plan_change)
+            self.plan = plan_record.check_and_record(self.plan, self.settings, self.allow_plan_change)
         elif consumed:
             plan_record.check_order_is_megatrons(self.settings)
         return result
@@ -155,6 +155,13 @@ class PretrainHooks:
         vars(provider)["is_distributed"] = True  # Megatron then calls it on every rank
         return provider
 
+    def train_step(self, original: Callable[..., T], *args: Any, **options: Any) -> T:
+        """Give the step the length of its samples."""
+        if self.plan is None:
+            return original(*args, **options)
+        with self.settings.with_seq_length(self.plan.seq_lengths.length_at(self.settings.consumed_samples)):
+            return original(*args, **options)
+
     def decide_exit(self, original: Callable[..., bool], *args: Any, **options: Any) -> bool:
         """After each step: if Megatron is about to exit, note why."""
         leaving = original(*args, **options)
@@ -168,6 +175,7 @@ HOOKS: dict[str, Callable[..., object]] = {
     "initialize_megatron": PretrainHooks.initialize,
     "OptimizerParamScheduler": PretrainHooks.build_scheduler,
     "setup_model_and_optimizer": PretrainHooks.set_up_model,
+    "train_step": PretrainHooks.train_step,
     "checkpoint_and_decide_exit": PretrainHooks.decide_exit,
 }
 """The names in `megatron.training.training` that are replaced, each with its hook."""

@@ -5,34 +5,46 @@ import torch.distributed as dist
 from megatron_ext.data.description import MegatronDescription
 from megatron_ext.errors import ResumeError
 from megatron_ext.mcore.stock.settings import Settings
+from megatron_ext.messages import get_logger
 from megatron_ext.plan import Plan
 from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.runfolder.history import History
 
 
-def check_and_record(plan: Plan, settings: Settings, allow_change: bool) -> None:
-    """Refuse a plan that changes what the run in --load has consumed, then write it to --save. Call it on all ranks."""
-    history = _history_with(plan, settings, allow_change)
+def check_and_record(plan: Plan, settings: Settings, allow_change: bool) -> Plan:
+    """Refuse a plan that changes what the run in --load has consumed, then write it to --save. Call it on all ranks.
+
+    Returns:
+        The plan, in which the consumed samples have the lengths that they had.
+    """
+    plan, history = _history_with(plan, settings, allow_change)
     dist.barrier()  # --load may be --save, so every rank reads before rank 0 writes
     if settings.checkpoint.save and dist.get_rank() == 0:
         RunFolder(settings.checkpoint.save).write_history(history)
+    if dist.get_rank() == 0:
+        for repeat in plan.repeats(settings.consumed_samples):
+            get_logger(__name__).warning(repeat)
+    return plan
 
 
-def _history_with(plan: Plan, settings: Settings, allow_change: bool) -> History:
+def _history_with(plan: Plan, settings: Settings, allow_change: bool) -> tuple[Plan, History]:
     description = plan.description
     consumed = settings.consumed_samples
     if not consumed:
-        return History.begin(description, plan.batch)
+        return plan, History.begin(description, plan.batch)
     loaded = RunFolder(settings.checkpoint.load)
     if loaded.history_path.exists():
-        return loaded.read_history().continued(description, plan.batch, consumed, allow_change)
+        resumed, history = loaded.read_history().resumed(plan, consumed, lambda batch: batch, allow_change)
+        if resumed.batch != plan.batch:
+            raise ResumeError("the batch sizes count tokens, and the length has changed. Give the plan all its stages.")
+        return resumed, history
     if not isinstance(description.data, MegatronDescription) and not allow_change:
         raise ResumeError(
             f"the run in {settings.checkpoint.load} has consumed {consumed} samples in another order, so ours would "
             "repeat some and miss others. Keep its datasets, use MegatronOrder, or pass allow_plan_change=True to "
             "adapt."
         )
-    return History.begin(description, plan.batch)
+    return plan, History.begin(description, plan.batch)
 
 
 def check_order_is_megatrons(settings: Settings) -> None:

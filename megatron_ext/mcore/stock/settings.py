@@ -1,6 +1,8 @@
 """The settings of a stock Megatron job, wherever its version keeps them, and what they mean for us."""
 
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, TypeAlias
@@ -89,6 +91,19 @@ class Settings:
         """Whether Megatron itself has turned iterations into samples along the batch schedule."""
         return self._has_run_config and bool(self.batch_stages)
 
+    @contextmanager
+    def with_seq_length(self, seq_length: int) -> Iterator[None]:
+        """Within the block, Megatron and the script expect samples of this length."""
+        places = [(self.args, "seq_length")]
+        if self._has_run_config:
+            places.append((self._global_vars.get_run_config().model.transformer, "max_seq_length_per_sample"))
+        with ExitStack() as undo:
+            if seq_length != self.args.seq_length:
+                for owner, name in places:
+                    undo.callback(setattr, owner, name, getattr(owner, name))
+                    setattr(owner, name, seq_length)
+            yield
+
     def batch(self) -> BatchSchedule:
         """The batch schedule that the flags give."""
         if not self.batch_stages:
@@ -128,7 +143,11 @@ class Settings:
 
     def _check_values(self, plan: Plan) -> None:
         batch = self.batch()
-        _check_equal("--seq-length", self.args.seq_length, plan.seq_length)
+        _check_equal("--seq-length", self.args.seq_length, plan.longest_seq_length)
+        for name, data in {**plan.valid, **plan.test}.items():
+            _check_equal(f"the length of the set {name}", self.args.seq_length, data.seq_length)
+        if self.train.decrease_batch_size_if_needed and len(plan.seq_lengths.table) > 1:
+            raise ConfigError("with --decrease-batch-size-if-needed, the length could change within a step.")
         if self.gives_batch_schedule:
             _check_equal("the batch schedule", batch, plan.batch)
         _check_equal("--global-batch-size", batch.final_size, plan.batch.final_size)

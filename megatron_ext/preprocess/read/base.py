@@ -1,8 +1,7 @@
 """The values that the readers of all formats share."""
 
-import os
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import msgspec
 
@@ -16,8 +15,20 @@ OnError: TypeAlias = Literal["refuse", "skip"]
 Record: TypeAlias = bytes | dict[str, object]
 """What becomes one document: bytes that are not parsed yet, or a table's row."""
 
-Document: TypeAlias = list[list[str]]
-"""For each of `ReadOptions.json_keys`, the texts under it. Each text becomes one sequence."""
+Message: TypeAlias = dict[str, Any]
+"""A role, a content, and whatever else the record gives the template."""
+
+
+class Conversation(NamedTuple):
+    """Messages, the places of those that get a loss, and the tools that the template is told of."""
+
+    messages: list[Message]
+    trained: list[int]
+    tools: object
+
+
+Document: TypeAlias = list[list[str]] | Conversation
+"""For each of `ReadOptions.json_keys`, the texts under it, each of which becomes one sequence. Or else a chat."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +40,12 @@ class ReadOptions:
     text_unit: str = "file"
     max_document_bytes: int = MAX_DOCUMENT_BYTES
     on_error: str = "refuse"
+    chat: bool = False
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The name of each pair. A prompt and a completion make one."""
+        return ("messages",) if self.chat and len(self.json_keys) == 2 else self.json_keys
 
     def __post_init__(self) -> None:
         keys = self.json_keys
@@ -36,6 +53,8 @@ class ReadOptions:
             raise ConfigError(
                 f"json_keys become part of file names, so they must differ and have no slash; got {keys}."
             )
+        if self.chat and len(keys) > 2:
+            raise ConfigError(f"a chat has one key for its messages, or two for prompt and completion; got {keys}.")
         one_of("text_unit", self.text_unit, get_args(TextUnit))
         one_of("on_error", self.on_error, get_args(OnError))
         whole("max_document_bytes", self.max_document_bytes)
@@ -49,7 +68,7 @@ class FileRange(msgspec.Struct, frozen=True, kw_only=True):
     size: int
     """Of the whole file."""
     stamp: str
-    """See `stamp_of`."""
+    """See `places.stamp_of`."""
     start: int
     stop: int
 
@@ -80,9 +99,3 @@ class BadRecordError(Exception):
     def __init__(self, reason: str, *, way_out: str | None = None) -> None:
         super().__init__(reason)
         self.way_out = way_out
-
-
-def stamp_of(path: str) -> str:
-    """A text that changes whenever the file does."""
-    status = os.stat(path)
-    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"

@@ -3,16 +3,16 @@
 Stored work is found again by these cuts. A change to where they fall makes users tokenize their inputs anew.
 """
 
-import os
-from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import msgspec
 
 from megatron_ext.errors import CorpusError, one_of
-from megatron_ext.preprocess.read.base import BadRecordError, Block, Document, FileRange, ReadOptions, stamp_of
+from megatron_ext.preprocess.read.base import BadRecordError, Block, FileRange, ReadOptions
 from megatron_ext.preprocess.read.formats import FORMAT_CHOICES, FORMATS, identify
 from megatron_ext.preprocess.read.lines import LineCounter
+from megatron_ext.preprocess.read.places import size_of, stamp_of, stamp_when_found
 
 Chunk: TypeAlias = list[Block]
 
@@ -45,7 +45,7 @@ class SkippedRecord(msgspec.Struct, frozen=True, array_like=True):
 
 def chunk_bytes(files: Sequence[str]) -> int:
     """The size of tasks and chunks: a power of two, so that a small change to the inputs leaves the cuts in place."""
-    total = sum(os.path.getsize(path) for path in files)
+    total = sum(map(size_of, files))
     size = 1 << (total // _CHUNKS_WANTED).bit_length()
     return min(_LARGEST_CHUNK, max(_SMALLEST_CHUNK, size))
 
@@ -67,8 +67,8 @@ def plan_tasks(files: Sequence[str], input_format: str, size: int) -> list[Task]
 
 
 def _ranges(path: str, input_format: str, size: int) -> Iterator[FileRange]:
-    stamp = stamp_of(path)
-    total = os.path.getsize(path)
+    stamp = stamp_when_found(path)
+    total = size_of(path)
     name, splittable = identify(path, input_format)
     whole_file = FileRange(path=path, format=name, size=total, stamp=stamp, start=0, stop=total)
     if not splittable or total <= size:
@@ -98,8 +98,10 @@ def read_chunks(task: Task, options: ReadOptions, size: int) -> Iterator[Chunk]:
         yield chunk
 
 
-def parse_chunk(chunk: Chunk, options: ReadOptions) -> tuple[list[Document], list[SkippedRecord]]:
-    """The documents of a chunk, and the bad records that `options.on_error` allows to be left out."""
+def parse_chunk(
+    chunk: Chunk, options: ReadOptions, prepare: Callable[[Any], Any] = lambda document: document
+) -> tuple[list[Any], list[SkippedRecord]]:
+    """What `prepare` makes of each `Document`, and the bad records that `options.on_error` allows to be left out."""
     documents = []
     skipped = []
     for block in chunk:
@@ -107,13 +109,12 @@ def parse_chunk(chunk: Chunk, options: ReadOptions) -> tuple[list[Document], lis
         for number, record in zip(block.numbers, block.records, strict=True):
             try:
                 document = parse(record, options)
+                if document is not None:
+                    documents.append(prepare(document))
             except BadRecordError as error:
                 if options.on_error == "refuse":
                     raise _refusal(block, number, error) from None
                 skipped.append(SkippedRecord(block.source.path, block.counted_from, number, str(error)))
-                continue
-            if document is not None:
-                documents.append(document)
     return documents, skipped
 
 

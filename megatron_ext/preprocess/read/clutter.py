@@ -5,13 +5,14 @@ import re
 from collections.abc import Callable, Iterable
 
 from megatron_ext.preprocess.read.formats import is_lfs_pointer
+from megatron_ext.preprocess.read.places import is_regular, open_input, size_of
 from megatron_ext.preprocess.read.streams import COMPRESSED_ENDINGS, open_stream
 
 LFS_POINTER = "Git LFS pointers, whose data `git lfs pull` fetches"
 
 _REASONS = {
     "our own outputs": r"""
-        _document\.(bin|idx|meta\.json)(\.partial)? | \.receipt\.json | \.skipped\.jsonl | \.lock
+        _document\.(bin|idx|loss_mask|meta\.json)(\.partial)? | \.receipt\.json | \.skipped\.jsonl | \.lock
         | \.parts/(task-[^/]*|skipped\.jsonl) | \.logs/[^/]*\.(out|sbatch)
     """,
     "the log of a Delta table, whose files are all read, those of its earlier versions too": r"/_delta_log/.*",
@@ -42,9 +43,9 @@ def reason_by_name(path: str) -> str | None:
 
 def is_pointer(path: str) -> bool:
     """Whether Git LFS has left a pointer in the file's place."""
-    if not os.path.isfile(path) or os.path.getsize(path) > _LONGEST_POINTER:
+    if not is_regular(path) or size_of(path) > _LONGEST_POINTER:
         return False
-    with open(path, "rb") as file:
+    with open_input(path) as file:
         return is_lfs_pointer(file.read())
 
 

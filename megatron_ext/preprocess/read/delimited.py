@@ -13,6 +13,7 @@ from megatron_ext.errors import CorpusError
 from megatron_ext.messages import get_logger
 from megatron_ext.preprocess.read import lines, records
 from megatron_ext.preprocess.read.base import BadRecordError, Block, Document, FileRange, ReadOptions
+from megatron_ext.preprocess.read.conversations import columns_among
 from megatron_ext.preprocess.read.streams import open_stream, without_compression
 
 ENDINGS = (".csv", ".tsv")
@@ -31,6 +32,7 @@ class _Header:
     line: int
     separator: str
     cells: list[str]
+    keys: tuple[str, ...]
     columns: list[int]
     """The place of each key."""
 
@@ -57,7 +59,11 @@ def parse(record: bytes, options: ReadOptions) -> Document:
     """The document in one of `read`'s records."""
     if record.startswith(_BAD_ROW):
         raise BadRecordError(record.removeprefix(_BAD_ROW).decode())
-    return records.parse_row(dict(zip(options.json_keys, record.split(_CELL_END), strict=True)), options)
+    cells = record.split(_CELL_END)
+    keys = options.json_keys
+    if options.chat:  # its columns depend on the file, so their names come first
+        keys = tuple(name.decode() for name in cells[: len(cells) // 2])
+    return records.parse_row(dict(zip(keys, cells[-len(keys) :], strict=True)), options)
 
 
 def _lines(text: io.TextIOWrapper, path: str, limit: int) -> Iterator[str]:
@@ -73,7 +79,8 @@ def _lines(text: io.TextIOWrapper, path: str, limit: int) -> Iterator[str]:
 def _rows(text: Iterator[str], path: str, options: ReadOptions, quoted: bool) -> Iterator[tuple[int, bytes]]:
     """Each row that is not empty, with the line on which it begins."""
     first_lines = list(itertools.islice(text, _HEADER_LINES))
-    header = _find_header(first_lines, path, options.json_keys)
+    header = _find_header(first_lines, path, options)
+    names_first = b"".join(key.encode() + _CELL_END for key in header.keys) if options.chat else b""
     for title in first_lines[: header.line - 1]:
         if title.strip(_SEPARATORS + ' "\n') and not title.startswith("sep="):
             _log.warning(f"{path}: not reading the line {_shown(title)!r:.80} above the header.")
@@ -95,7 +102,7 @@ def _rows(text: Iterator[str], path: str, options: ReadOptions, quoted: bool) ->
             if filled > len(names) or (filled and len(cells) < width):
                 yield line, _BAD_ROW + f"it has {len(cells)} cells, and the header has {width}".encode()
             elif filled and not is_header:
-                yield line, _CELL_END.join(cells[column].encode("latin-1") for column in header.columns)
+                yield line, names_first + _CELL_END.join(cells[column].encode("latin-1") for column in header.columns)
             line = header.line + reader.line_num
     except csv.Error as error:
         raise CorpusError(
@@ -112,10 +119,10 @@ def _width(cells: list[str]) -> int:
     return width
 
 
-def _find_header(first_lines: list[str], path: str, keys: tuple[str, ...]) -> _Header:
+def _find_header(first_lines: list[str], path: str, options: ReadOptions) -> _Header:
     """The first line that names all keys. The separator is the one with which it does."""
     filled = [(number, line) for number, line in enumerate(first_lines, 1) if line.strip()]
-    candidates = (_as_header(number, line, path, keys) for number, line in filled)
+    candidates = (_as_header(number, line, path, options) for number, line in filled)
     for header in candidates:
         if header is None:
             continue
@@ -126,24 +133,25 @@ def _find_header(first_lines: list[str], path: str, keys: tuple[str, ...]) -> _H
         return header
     beginning = _shown(filled[0][1]) if filled else ""
     raise CorpusError(
-        f"{path} has no header with the columns {list(keys)} in its first {_HEADER_LINES} lines; it begins "
-        f"{beginning!r:.200}. Name its columns with --json-keys."
+        f"{path} has no header with the columns {list(options.json_keys)} in its first {_HEADER_LINES} lines; "
+        f"it begins {beginning!r:.200}. Name its columns with --json-keys."
     )
 
 
-def _as_header(number: int, line: str, path: str, keys: tuple[str, ...]) -> _Header | None:
+def _as_header(number: int, line: str, path: str, options: ReadOptions) -> _Header | None:
     for separator in _NO_SEPARATOR + _SEPARATORS:
         cells = next(csv.reader([line[: 1 << 16]], delimiter=separator, skipinitialspace=True))
         if separator == _NO_SEPARATOR and line.rstrip("\n").endswith("\t"):
             continue
         names = [_shown(cell) for cell in cells]
+        keys = columns_among(names, options.json_keys) if options.chat else options.json_keys
         places = [_places_of(key, names) for key in keys]
         if not all(places):
             continue
         for key, found in zip(keys, places, strict=True):
             if len(found) > 1:
                 raise CorpusError(f"{path}, line {number}: {len(found)} columns are named {key!r}. Rename all but one.")
-        return _Header(number, separator, cells, [found[0] for found in places])
+        return _Header(number, separator, cells, keys, [found[0] for found in places])
     return None
 
 

@@ -1,12 +1,12 @@
 """From what the user names to a stable list of files."""
 
-import glob
 import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from megatron_ext.buckets.urls import is_url
 from megatron_ext.errors import CorpusError
-from megatron_ext.preprocess.read import clutter, delimited
+from megatron_ext.preprocess.read import clutter, delimited, places
 from megatron_ext.preprocess.read.formats import has_data_ending
 from megatron_ext.preprocess.read.streams import without_compression
 
@@ -32,8 +32,8 @@ def list_files(inputs: Sequence[str], warn: Callable[[str], None]) -> Listing:
     named = []
     for given in inputs:
         name = given if os.path.exists(given) else os.path.expanduser(given)
-        if os.path.exists(name) and not os.path.isdir(name):
-            named.append(os.path.abspath(name))
+        if places.names_one(name):
+            named.append(places.absolute(name))
             files.append(named[-1])
         else:
             listing = _data_in(name, warn)
@@ -50,8 +50,7 @@ def list_files(inputs: Sequence[str], warn: Callable[[str], None]) -> Listing:
 
 def _data_in(name: str, warn: Callable[[str], None]) -> Listing:
     """The files in a folder or a glob."""
-    matches = [name] if os.path.isdir(name) else sorted(glob.glob(name, recursive=True))
-    reasons = _reasons_to_leave_out(matches, warn)
+    reasons = _reasons_to_leave_out(list(places.files_of(name, _walk)), warn)
     left_out: dict[str, list[str]] = {}
     for path, reason in reasons.items():
         if reason:
@@ -59,7 +58,7 @@ def _data_in(name: str, warn: Callable[[str], None]) -> Listing:
     listing = "".join(f"\n  {reason}: {_listed(paths)}" for reason, paths in left_out.items())
     taken = [path for path, reason in reasons.items() if reason is None]
     if not taken:
-        if "://" in name:
+        if "://" in name and not is_url(name):
             raise CorpusError(f"there is no input file at {name}, which is a URL. Download or mount the files.")
         raise CorpusError(f"there is no input file at {name}.{listing}")
     if left_out:
@@ -70,24 +69,23 @@ def _data_in(name: str, warn: Callable[[str], None]) -> Listing:
     return Listing(taken, set(reasons).difference(taken))
 
 
-def _reasons_to_leave_out(matches: list[str], warn: Callable[[str], None]) -> dict[str, str | None]:
+def _reasons_to_leave_out(found: list[tuple[str, bool]], warn: Callable[[str], None]) -> dict[str, str | None]:
     """For each file, in order, why it is not data; or None if it is."""
-    matched = set(map(os.path.abspath, matches))
+    matched = {places.absolute(path) for path, is_match in found if is_match}
     reasons: dict[str, str | None] = {}  # "**" matches a folder and also the files in it, and each counts once
-    for match in matches:
-        for path in _walk(match) if os.path.isdir(match) else [match]:
-            absolute = os.path.abspath(path)
-            reason = clutter.reason_by_name(path)
-            if reason is None and absolute not in matched and not has_data_ending(path):
-                reason = "files with other endings"
-            if reason is None and clutter.is_pointer(path):
-                reason = clutter.LFS_POINTER
-            reasons[absolute] = reason
+    for path, _ in found:
+        absolute = places.absolute(path)
+        reason = clutter.reason_by_name(path)
+        if reason is None and absolute not in matched and not has_data_ending(path):
+            reason = "files with other endings"
+        if reason is None and clutter.is_pointer(path):
+            reason = clutter.LFS_POINTER
+        reasons[absolute] = reason
     data = [path for path, reason in reasons.items() if reason is None]
     tables = [path for path in data if path not in matched and without_compression(path).endswith(delimited.ENDINGS)]
     if len(tables) < len(data):  # they are then more often lists and statistics than text
         reasons |= dict.fromkeys(tables, "CSV and TSV files beside other data")
-    regular = [path for path in data if reasons[path] is None and os.path.isfile(path)]
+    regular = [path for path in data if reasons[path] is None and places.is_regular(path)]
     return reasons | dict.fromkeys(
         clutter.copies(regular, warn), "files that begin like their namesake with another compression"
     )
@@ -119,9 +117,9 @@ def _walk(folder: str) -> list[str]:
 def _check_regular_and_distinct(files: list[str]) -> None:
     seen = set()
     for path in files:
-        if not os.path.isfile(path):
+        if not places.is_regular(path):
             raise CorpusError(f"{path} is not a regular file. A pipe could not be read again on a resume.")
-        real_path = os.path.realpath(path)
+        real_path = places.resolved(path)
         if real_path in seen:
             raise CorpusError(f"{path} is among the inputs twice. To repeat data, give it more weight in a blend.")
         seen.add(real_path)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from megatron_ext.preprocess.read.base import Block, FileRange, ReadOptions
+from megatron_ext.preprocess.read.places import open_input
 from megatron_ext.preprocess.read.streams import Stream, open_stream
 
 READ_BYTES = 1 << 20
@@ -120,7 +121,7 @@ class LineCounter:
 
     def lines_before(self, byte: int) -> int:
         """The number of lines that end before this byte."""
-        with open(self.path, "rb") as file:
+        with open_input(self.path) as file:
             file.seek(self._position)
             while data := file.read(min(READ_BYTES, byte - self._position)):
                 if data.endswith(b"\r") and self._position + len(data) < byte:

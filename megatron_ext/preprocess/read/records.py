@@ -5,7 +5,8 @@ import json
 
 import msgspec
 
-from megatron_ext.preprocess.read.base import BadRecordError, Document, ReadOptions
+from megatron_ext.preprocess.read.base import BadRecordError, Conversation, Document, ReadOptions
+from megatron_ext.preprocess.read.conversations import conversation_in
 
 MAX_NESTING = 256
 TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
@@ -30,6 +31,14 @@ def parse_json(record: bytes, options: ReadOptions) -> Document | None:
 def parse_row(row: object, options: ReadOptions) -> Document:
     """The document in a record that is parsed already, but whose texts are unchecked."""
     document = _document(row, options)
+    if isinstance(document, Conversation):  # its text is checked once the template has made it
+        return document
+    check_texts(document, options)
+    return document
+
+
+def check_texts(document: list[list[str]], options: ReadOptions) -> None:
+    """Refuse texts that are too large, or that no tokenizer takes."""
     for texts in document:
         try:
             size = sum(len(text.encode()) for text in texts)
@@ -37,7 +46,6 @@ def parse_row(row: object, options: ReadOptions) -> Document:
             code = ord(error.object[error.start])
             raise BadRecordError(f"it holds the lone surrogate \\u{code:04x}, which is half of a character") from None
         check_size(size, options)
-    return document
 
 
 def check_size(size: int, options: ReadOptions) -> None:
@@ -75,13 +83,16 @@ def _parse_leniently(text: str) -> object:
 
 
 def _document(record: object, options: ReadOptions) -> Document:
-    if type(record) is dict and len(options.json_keys) == 1:  # the usual record, quickly: flat, and with one text
+    if type(record) is dict and len(options.json_keys) == 1 and not options.chat:  # the usual record, quickly
         text = record.get(options.json_keys[0])
         if type(text) is str and _CONTAINERS.isdisjoint(map(type, record.values())):
             return [[text]]
     _check_nesting(record)
     if not isinstance(record, dict):
         raise BadRecordError(f"it is not a JSON object: {record!r:.40}")
+    if options.chat:
+        texts = {key: decode(value) for key, value in record.items() if isinstance(value, bytes)}  # a table's cells
+        return conversation_in(record | texts, options.json_keys)
     return [_texts_under(key, record) for key in options.json_keys]
 
 

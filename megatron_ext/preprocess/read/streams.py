@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 from megatron_ext.errors import CorpusError, Error
+from megatron_ext.preprocess.read.places import open_input
 
 COMPRESSED_ENDINGS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 
@@ -45,7 +46,7 @@ def open_stream(path: str, *, binary: bool = False) -> Iterator[Stream]:
         path: The file.
         binary: Only decompress it. The first bytes of a binary file may look like those of UTF-16 or UTF-32.
     """
-    with reading(path), open(path, "rb") as file:
+    with reading(path), open_input(path) as file:
         data = _decompressed(file)
         yield Stream(data if binary else _in_utf8(data), file)
 

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 from megatron_ext.errors import ConfigError, CorpusError
 from megatron_ext.preprocess.read.base import Block, FileRange, ReadOptions, Record
+from megatron_ext.preprocess.read.conversations import columns_among
+from megatron_ext.preprocess.read.places import open_input
 from megatron_ext.preprocess.read.streams import reading
 
 if TYPE_CHECKING:
@@ -40,12 +42,12 @@ class _Pace:
 def read_parquet(source: FileRange, options: ReadOptions) -> Iterator[Block]:
     """Only the columns and fields that `options.json_keys` names are read."""
     pyarrow = _import_pyarrow(source.path)
-    with reading(source.path), open(source.path, "rb") as file:
+    with reading(source.path), open_input(source.path) as file:
         table = pyarrow.parquet.ParquetFile(
             file, buffer_size=_BLOCK_BYTES, pre_buffer=False, page_checksum_verification=True
         )
         _check_no_seam(source.path, _PARQUET_SEAM, _end_of_columns(table.metadata))
-        columns = [".".join(_route(source.path, table.schema_arrow, key)) for key in options.json_keys]
+        columns = [".".join(_route(source.path, table.schema_arrow, key)) for key in _keys(table.schema_arrow, options)]
         pace = _Pace()
         rows = 0
         for block in _blocks(_parquet_batches(table, columns, pace), pace, source, options, file):
@@ -72,7 +74,7 @@ def _end_of_columns(metadata: "FileMetaData") -> int:
 def read_arrow(source: FileRange, options: ReadOptions) -> Iterator[Block]:
     """Arrow's file format, or its stream format, which Hugging Face's datasets writes."""
     pyarrow = _import_pyarrow(source.path)
-    with reading(source.path), open(source.path, "rb") as file:
+    with reading(source.path), open_input(source.path) as file:
         batches: Iterable[RecordBatch]
         if file.peek(len(_ARROW_FILE_START)).startswith(_ARROW_FILE_START):
             _check_no_seam(source.path, _ARROW_SEAM, 0)
@@ -98,7 +100,7 @@ def _stream_batches(pyarrow: ModuleType, file: io.BufferedReader) -> Iterator["R
 
 
 def _check_no_seam(path: str, seam: bytes, start: int) -> None:
-    with open(path, "rb") as file:
+    with open_input(path) as file:
         file.seek(start)
         tail = b""
         while data := file.read(_BLOCK_BYTES):
@@ -115,6 +117,10 @@ def _import_pyarrow(path: str) -> ModuleType:
         raise ConfigError(f"{path} needs the pyarrow package: pip install pyarrow") from None
     module: ModuleType = pyarrow
     return module
+
+
+def _keys(schema: "Schema", options: ReadOptions) -> tuple[str, ...]:
+    return columns_among(schema.names, options.json_keys) if options.chat else options.json_keys
 
 
 def _route(path: str, schema: "Schema", key: str) -> list[str]:
@@ -140,6 +146,8 @@ def _column(batch: "RecordBatch", route: list[str]) -> "Array":
 
 
 def _size_of(value: object) -> int:
+    if isinstance(value, dict):
+        value = list(value.values())
     if isinstance(value, list):
         return sum(map(_size_of, value))
     return len(value) if isinstance(value, str | bytes) else 0
@@ -148,10 +156,10 @@ def _size_of(value: object) -> int:
 def _blocks(
     batches: Iterable["RecordBatch"], pace: _Pace, source: FileRange, options: ReadOptions, file: io.BufferedReader
 ) -> Iterator[Block]:
-    keys = options.json_keys
     next_row = 1
     position = 0
     for batch in batches:
+        keys = _keys(batch.schema, options)
         columns = [_column(batch, _route(source.path, batch.schema, key)) for key in keys]
         first = 0
         while first < len(batch):

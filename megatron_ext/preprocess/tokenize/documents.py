@@ -22,6 +22,7 @@ class TokenizedDocuments(NamedTuple):
     sequence_lengths: NDArray[np.int32]
     sequence_counts: NDArray[np.int32]
     """The sequences in each document."""
+    loss_mask: NDArray[np.uint8] | None = None
 
 
 class DocumentEncoder:

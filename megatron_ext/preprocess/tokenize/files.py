@@ -13,6 +13,7 @@ from megatron_ext.preprocess.tokenize.outline import AddedToken
 
 MAIN_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")  # in order of preference
 SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json")
+CHAT_TEMPLATE = "chat_template.jinja"
 SETTINGS_UNUSED = (
     "the settings beside {path.name} change its tokens, but a file that is named stands alone. "
     "Name the folder {path.parent} to get the ids of transformers."
@@ -44,7 +45,11 @@ def _download(name: str) -> Path:
     monitor_interval = tqdm.monitor_interval
     tqdm.monitor_interval = 0  # that thread would keep the workers from forking
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=[*MAIN_FILES, *SETTINGS, "merges.txt"]))
+        return Path(
+            huggingface_hub.snapshot_download(
+                name, allow_patterns=[*MAIN_FILES, *SETTINGS, CHAT_TEMPLATE, "merges.txt"]
+            )
+        )
     except Exception as error:
         cached = getattr(error, "snapshot_path", None)  # the hub is out of reach, and the cache has only some files
         if cached and Path(cached, "tokenizer.json").is_file():
