@@ -223,11 +223,11 @@ def test_a_plan_with_length_stages_runs_in_a_pipeline(corpus):
     plan = mx.Plan(
         stream, mx.BatchSchedule.constant(8), "6 steps", valid=stream, seq_length={"0 steps": 8, "3 steps": 16}
     )
-    staged = stock(2, "--train-iters 6 --pipeline-model-parallel-size 2", plan=plan)["grad_norm"]
-    flags = "--train-iters 6 --pipeline-model-parallel-size 2 --eval-iters 0", SAVE
+    flags = "--train-iters 6 --pipeline-model-parallel-size 2 --eval-iters 0"
+    stock(2, flags, SAVE, "--exit-interval 1", plan=plan)  # Megatron's initial weights depend on --seq-length
+    staged = stock(2, flags, "--load run --eval-iters 1", plan=plan)["grad_norm"]
+    resumed = []
     for length, stop in ((8, 3), (16, 6)):
-        data = mx.GPTDataset(stream.corpus, length, shuffle="tokens")
-        part = stock(
-            2, *flags, "--seq-length", length, "--exit-interval", stop, plan=mx.Plan(data, plan.batch, "6 steps")
-        )
-        assert part["grad_norm"] == staged[stop - 3 : stop] and len(staged) == 6
+        alone = mx.Plan(mx.GPTDataset(stream.corpus, length, shuffle="tokens"), plan.batch, "6 steps")
+        resumed += stock(2, flags, SAVE, "--seq-length", length, "--exit-interval", stop, plan=alone)["grad_norm"]
+    assert resumed == staged and len(staged) == 5
