@@ -1,7 +1,9 @@
-"""Kill and signal a run at random moments, changing its ranks at each start: python benchmarks/soak.py [COUNT]
+"""Kill, stop and signal a run at random moments, changing its ranks at each start: python benchmarks/soak.py [COUNT]
 
-At the end every step must be in metrics.jsonl once, with the samples of an unbroken run. Each step logs a checksum of
-its tokens to show that. The ranks run this same file, with "train" as its first argument.
+Half of the starts save in the background, and planted garbage makes the run roll back every 50 steps. After each
+strike, all published checkpoints must be whole. At the end every step must be in metrics.jsonl once, with the samples
+and the skips of an unbroken run. Each step logs a checksum of its tokens to show that. The ranks run this same file,
+with "train" as its first argument.
 """
 
 import json
@@ -20,6 +22,9 @@ import numpy as np
 import psutil
 
 import megatron_ext as mx
+from megatron_ext.runfolder.folder import RunFolder
+from megatron_ext.runfolder.manifest import Manifest
+from megatron_ext.runfolder.status import Status
 
 if TYPE_CHECKING:  # the ranks import it when they need it, and the driver never does
     from torch import Tensor, nn
@@ -27,7 +32,9 @@ if TYPE_CHECKING:  # the ranks import it when they need it, and the driver never
 VOCAB_SIZE = 100
 SEQ_LENGTH = 16
 STOPPED = 75
-LONGEST_DELAY = {"start-up": 3, "training": 2, "a save": 0.1}  # seconds from a moment's beginning to the signal
+LONGEST_DELAY = {"start-up": 3, "training": 2, "a save": 0.1, "a roll-back": 0.2}  # seconds, before the signal
+MOST_STEPS = 20_000
+BATCH = mx.BatchSchedule.rampup(6, 18, increment=6, over="120 samples")
 
 
 class Ranks(NamedTuple):
@@ -50,7 +57,9 @@ class Interruption(NamedTuple):
 
     @classmethod
     def draw(cls, rng: random.Random) -> "Interruption":
-        moment = rng.choice(["start-up", "training", "training", "a save", "a save"])
+        moment = rng.choice(["start-up", "training", "training", "a save", "a save", "a roll-back"])
+        if moment != "start-up" and rng.random() < 0.12:
+            return cls(signal.SIGSTOP, "a rank", moment)
         number = rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1])
         return cls(number, rng.choice(["launcher", "a rank", "all"]), moment)
 
@@ -58,7 +67,7 @@ class Interruption(NamedTuple):
     def must_end_as_a_stop(self) -> bool:
         """A rank that is still starting has no handler yet, so any signal kills it."""
         starting_rank = self.moment == "start-up" and self.target == "a rank"
-        return self.number != signal.SIGKILL and not starting_rank
+        return self.number not in (signal.SIGKILL, signal.SIGSTOP) and not starting_rank
 
     def __str__(self) -> str:
         return f"{self.number.name} to {self.target} during {self.moment}"
@@ -71,11 +80,11 @@ def forward_step(batches: Iterator[dict[str, "Tensor"]], model: "nn.Module") -> 
     return losses, lambda output: (output.sum(), batch["loss_mask"].sum(), {"checksum": checksum})
 
 
-def train(run: Path, steps: int, tensor: int, pipeline: int) -> None:
+def train(run: Path, steps: int, tensor: int, pipeline: int, async_save: int) -> None:
     """What each rank does."""
-    data = mx.GPTDataset(mx.Corpus(run.parent / "corpus"), SEQ_LENGTH)
-    plan = mx.Plan(data, mx.BatchSchedule.rampup(6, 18, increment=6, over="600 samples"), f"{steps} steps")
-    world = mx.initialize(mx.Layout(1, tensor=tensor, pipeline=pipeline))
+    data = mx.GPTDataset(mx.Corpus(run.parent / "corpus"), SEQ_LENGTH, shuffle="none")
+    plan = mx.Plan(data, BATCH, f"{steps} steps")
+    world = mx.initialize(mx.Layout(1, tensor=tensor, pipeline=pipeline), timeout_minutes=0.4)
     model = mx.build_gpt(
         world,
         vocab_size=VOCAB_SIZE,
@@ -91,11 +100,13 @@ def train(run: Path, steps: int, tensor: int, pipeline: int) -> None:
         world,
         plan,
         model,
-        mx.build_optimizer(model, lr=1e-3),
+        mx.build_optimizer(model, lr=3e-3),
         directory=run,
         forward_step=forward_step,
-        save_interval=4 if run.name == "soaked" else None,
+        save_interval=4 if run.name == "soaked" else 20,
         keep_checkpoints=2,
+        async_save=bool(async_save),
+        rollback_on_spike=True,
     )
     for _ in trainer.run():
         pass
@@ -104,12 +115,13 @@ def train(run: Path, steps: int, tensor: int, pipeline: int) -> None:
 class Launcher:
     """One start of a run, in the background."""
 
-    def __init__(self, run: Path, steps: int, layout: Ranks) -> None:
+    def __init__(self, run: Path, steps: int, layout: Ranks, async_save: bool = False) -> None:
         self.run = run
         self.layout = layout
         self.output = run.parent / "output"
         launch = ["-m", "megatron_ext", "launch", "--cpu", "--nproc", layout.count, "--log-dir", run.parent / "logs"]
         command = [sys.executable, *launch, __file__, "train", run, steps, layout.tensor, layout.pipeline]
+        command.append(int(async_save))
         with self.output.open("w") as output:
             self.process = psutil.Popen([str(word) for word in command], stdout=output, stderr=output)
 
@@ -123,6 +135,8 @@ class Launcher:
             return False
         if moment == "training":
             return True
+        if moment == "a roll-back":
+            return "so the run goes back" in self.output.read_text()
         unfinished = self.run.glob("checkpoints/*.partial")  # an earlier start may have left one
         return any(path.stat().st_mtime > self.process.create_time() for path in unfinished)
 
@@ -150,11 +164,13 @@ def survivors(processes: list[psutil.Process]) -> list[psutil.Process]:
 
 
 def start_and_interrupt(run: Path, layout: Ranks, interruption: Interruption, rng: random.Random) -> None:
-    launcher = Launcher(run, 100_000, layout)
+    launcher = Launcher(run, MOST_STEPS, layout, async_save=rng.random() < 0.5)
     launcher.wait_until(interruption.moment)
     time.sleep(rng.uniform(0, LONGEST_DELAY[interruption.moment]))
     everyone = [launcher.process, *launcher.process.children(recursive=True)]
-    targets = {"launcher": [launcher.process], "a rank": [rng.choice(launcher.ranks())], "all": everyone}
+    rank = rng.choice(launcher.ranks())
+    verdict = f"rank {rank.environ().get('RANK')} is behind"
+    targets = {"launcher": [launcher.process], "a rank": [rank], "all": everyone}
     for process in targets[interruption.target]:
         with suppress(psutil.NoSuchProcess):
             process.send_signal(interruption.number)
@@ -162,6 +178,11 @@ def start_and_interrupt(run: Path, layout: Ranks, interruption: Interruption, rn
     left = survivors(everyone)
     if left or (interruption.must_end_as_a_stop and status != STOPPED):
         launcher.fail(f"{interruption}: status {status}, left {left}")
+    if interruption.number == signal.SIGSTOP and verdict not in launcher.output.read_text():
+        launcher.fail(f"{interruption}: the stopped rank was not named")
+    for checkpoint in RunFolder(run).checkpoints():
+        for name, record in Manifest.read(checkpoint).files.items():
+            record.check(checkpoint / name)
     print(f"{interruption} on {layout}: status {status}", flush=True)
 
 
@@ -179,22 +200,35 @@ def logged_steps(run: Path) -> list[dict]:
 
 def compare(soaked: list[dict], unbroken: list[dict], steps: int) -> None:
     def samples(records: list[dict]) -> list[tuple]:
-        return [(record["step"], record["consumed_samples"], record["metrics"]) for record in records]
+        return [
+            (record["step"], record["consumed_samples"], record["metrics"], record["skipped"]) for record in records
+        ]
 
     if samples(soaked) != samples(unbroken) or len(soaked) != steps:
-        sys.exit("the soaked run's steps or samples differ from the unbroken run's")
+        sys.exit("the soaked run's steps, samples or skips differ from the unbroken run's")
     drift = max(abs(ours["loss"] - theirs["loss"]) for ours, theirs in zip(soaked, unbroken, strict=True))
     print(f"{steps} steps, each logged once with the unbroken run's samples; losses differ by at most {drift:.1e}")
 
 
-def main(count: int = 30) -> None:
+def write_corpus(prefix: Path) -> None:
+    """A document is a sample. Most count upwards, which is soon learned; five steps in every 50 have noise."""
+    rng = np.random.default_rng(0)
+    samples = BATCH.consumed_after(MOST_STEPS) + 1
+    tokens = (rng.integers(10, size=(samples, 1)) + np.arange(SEQ_LENGTH)) % 10
+    for step in range(45, MOST_STEPS, 50):
+        noisy = tokens[BATCH.consumed_after(step) : BATCH.consumed_after(step + 5), 1:]
+        noisy[:] = rng.integers(10, VOCAB_SIZE, size=noisy.shape)
+    with mx.CorpusWriter(prefix) as writer:
+        writer.extend_tokens(tokens.reshape(-1))
+        writer.extend_index(np.full(samples, SEQ_LENGTH), np.ones(samples, int))
+
+
+def main(count: int = 200) -> None:
     rng = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         soaked = Path(folder, "soaked")
         unbroken = Path(folder, "unbroken")
-        with mx.CorpusWriter(Path(folder, "corpus")) as writer:
-            for length in range(2, 300):
-                writer.add(np.random.default_rng(length).integers(VOCAB_SIZE, size=length))
+        write_corpus(Path(folder, "corpus"))
         layout = LAYOUTS[0]
         counts: Counter[str] = Counter()
         for _ in range(count):
@@ -203,10 +237,13 @@ def main(count: int = 30) -> None:
             start_and_interrupt(soaked, layout, interruption, rng)
             counts.update([interruption.number.name, interruption.target, interruption.moment])
         print(dict(counts))
-        steps = logged_steps(soaked)[-1]["step"] + 5
+        steps = logged_steps(soaked)[-1]["step"] // 50 * 50 + 70  # past the last garbage
         finish(soaked, steps)
         finish(unbroken, steps)
         compare(logged_steps(soaked), logged_steps(unbroken), steps)
+        print(
+            f"{Status.of(RunFolder(soaked)).skipped} steps in {len(Status.of(RunFolder(soaked)).rollbacks)} roll-backs"
+        )
 
 
 if __name__ == "__main__":

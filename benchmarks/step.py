@@ -21,6 +21,7 @@ from megatron_ext.mcore.stock.bare_loop import BareLoop
 LENGTH = 128
 MICRO = 2
 MICROBATCHES = 4
+RUNS = 5
 STEPS = 100
 WARM_UP_STEPS = 4
 MODEL = {"vocab_size": 512, "max_position_embeddings": LENGTH, "num_layers": 2, "hidden_size": 128}
@@ -34,17 +35,19 @@ class Cost(NamedTuple):
     peak_bytes: int
 
 
-def trainer_overhead(world: mx.World, folder: str) -> None:
+def trainer_overhead(world: mx.World, folder: str) -> float:
     """Both loops drive one model in turns, so that drift in the machine's speed cancels."""
     with mx.CorpusWriter(f"{folder}/c", dtype="uint16") as writer:
         for document in np.random.default_rng(0).integers(512, size=(2000, 300)):
             writer.add(document)
-    data = mx.GPTDataset(mx.Corpus(f"{folder}/c"), LENGTH)
+    data = mx.Blend({str(seed): mx.GPTDataset(mx.Corpus(f"{folder}/c"), LENGTH, seed=seed) for seed in range(2)})
     plan = mx.Plan(data, mx.BatchSchedule.constant(MICRO * MICROBATCHES), f"{STEPS + 9} steps")
     model = mx.build_gpt(world, **MODEL)
     optimizer = mx.build_optimizer(model, lr=1e-4)
     bare = BareLoop(model[0], optimizer, torch.randint(512, (MICRO, LENGTH), device=world.device), MICROBATCHES)
-    steps = mx.Trainer(world, plan, model, optimizer, directory=f"{folder}/run", log_interval=0).run()
+    steps = mx.Trainer(
+        world, plan, model, optimizer, directory=f"{folder}/run", log_interval=0, rollback_on_spike=True
+    ).run()
     trainer_times = []
     bare_times = []
     for step in range(WARM_UP_STEPS + STEPS):
@@ -58,6 +61,7 @@ def trainer_overhead(world: mx.World, folder: str) -> None:
     theirs = statistics.median(bare_times) * 1e3
     ratio = statistics.median(a / b for a, b in zip(trainer_times, bare_times, strict=True))
     print(f"Step: Trainer {ours:.1f} ms, bare loop {theirs:.1f} ms; the median of {STEPS} paired ratios is {ratio:.3f}")
+    return ratio
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
@@ -102,6 +106,9 @@ def attention(world: mx.World) -> None:
 if __name__ == "__main__":
     torch.set_num_threads(1)  # as under `launch`
     this_world = mx.initialize(mx.Layout(MICRO), cpu="--cuda" not in sys.argv)
-    with tempfile.TemporaryDirectory() as scratch:
-        trainer_overhead(this_world, scratch)
+    ratios = []
+    for _ in range(RUNS):
+        with tempfile.TemporaryDirectory() as scratch:
+            ratios.append(trainer_overhead(this_world, scratch))
+    print(f"Step: the median of {RUNS} runs is {statistics.median(ratios):.3f}")
     attention(this_world)

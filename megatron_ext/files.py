@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import re
+import time
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -151,7 +152,7 @@ def locked(path: Path, busy: Error, *, shared: bool = False) -> Iterator[None]:
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            _lock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
         except BlockingIOError:
             os.close(descriptor)
             raise busy from None
@@ -170,6 +171,24 @@ def locked(path: Path, busy: Error, *, shared: bool = False) -> Iterator[None]:
                 with suppress(OSError):  # a file that nobody holds is no obstacle
                     path.unlink()
             os.close(descriptor)
+
+
+def _lock(descriptor: int, kind: int) -> None:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        time.sleep(0.1)  # `is_locked` holds it for a moment
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+
+
+def is_locked(path: Path) -> bool:
+    """Whether some process holds an exclusive lock, as far as the file system tells."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _drop_inherited_locks() -> None:

@@ -4,7 +4,7 @@ import pickle
 import socket
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar, cast
 
@@ -221,6 +221,15 @@ class World:
 
     def _name(self) -> str:
         return f"rank {self.rank} on {socket.gethostname()}"
+
+
+def collectives_begun() -> dict[str, int]:
+    """For each process group of this rank, by a name that all its members share. Any thread may ask."""
+    counts: dict[str, int] = {}
+    for group, name in list(dist.distributed_c10d._world.pg_names.items()):
+        with suppress(RuntimeError, AttributeError):  # not every back end counts
+            counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return counts
 
 
 def shared(error: Exception) -> Exception:

@@ -275,6 +275,19 @@ class Plan:
         """
         return _plan_of(replace(self._given, batch=batch))
 
+    @property
+    def given_data(self) -> Source:
+        """The training data as it was passed, without the changes that stages make to it."""
+        return self._given.data
+
+    def with_data(self, data: Source) -> "Plan":
+        """A plan with the same batch sizes and lengths.
+
+        Args:
+            data: Its training data.
+        """
+        return _plan_of(replace(self._given, data=data))
+
     def as_it_runs(
         self,
         running: Callable[[BatchSchedule], BatchSchedule],

@@ -23,12 +23,13 @@ COMMANDS = {
     "merge": "join corpora, or convert one to Megatron's format",
     "plan": "show what a run will do, without running it",
     "rehearse": "run a job on a fake GPU: will it fit, and on which layout?",
-    "trace": "show a step's documents, or a document's steps",
+    "trace": "show the documents of steps, or a document's steps",
     "launch": "start a script on this node, on several, or through Slurm",
     "pretrain": "the built-in GPT recipe; start it with `launch`",
     "evaluate": "the exact loss of a checkpoint or a Hugging Face model on corpora",
     "export": "write a checkpoint for transformers, or for Megatron's own loop",
-    "report": "draw a run's metrics",
+    "status": "say whether a run is alive, and how it is doing",
+    "report": "draw the metrics of one run or of several",
     "doctor": "show versions, devices and known problems, and try the machine with short runs",
 }
 

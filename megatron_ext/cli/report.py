@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_ext.errors import ResumeError
-from megatron_ext.figures.run import RunCurves, draw_run
+from megatron_ext.figures.run import RunCurves, draw_runs
 from megatron_ext.files import local_path
 from megatron_ext.options import Options, argument, option
 
@@ -12,6 +12,7 @@ from megatron_ext.options import Options, argument, option
 @dataclass(frozen=True, kw_only=True)
 class ReportOptions(Options):
     run: Path = argument("the run folder", metavar="RUN")
+    others: tuple[str, ...] = argument("further runs, to draw in the same picture", default=(), metavar="OTHER")
     output: str | None = option(None, "a .png, .svg or .pdf file (default: RUN/report.png)", metavar="FILE")
 
 
@@ -19,12 +20,18 @@ OPTIONS = ReportOptions
 
 
 def run(options: ReportOptions) -> None:
-    folder = local_path(options.run, "the run folder")
-    curves = RunCurves.read(folder)
-    if not curves.loss.steps:
-        raise ResumeError(f"{options.run} has no steps yet.")
-    output = options.output or str(folder / "report.png")
-    draw_run(curves, output)
+    folders = {name: local_path(name, "the run folder") for name in (str(options.run), *options.others)}
+    runs = {name: RunCurves.read(folder) for name, folder in folders.items()}
+    for name, curves in runs.items():
+        if not curves.loss.steps:
+            raise ResumeError(f"{name} has no steps yet.")
+    output = options.output or str(folders[str(options.run)] / "report.png")
+    draw_runs(runs, output)
+    counts = [f"{name}: " * (len(runs) > 1) + _counts(curves) for name, curves in runs.items()]
+    print(f"{'; '.join(counts)}. Wrote {output}")
+
+
+def _counts(curves: RunCurves) -> str:
     skipped = sum(map(len, curves.skipped.values()))
     reasons = "".join(f", {len(steps)} {reason}" for reason, steps in curves.skipped.items())
-    print(f"{len(curves.loss.steps)} steps, {skipped} skipped{reasons}. Wrote {output}")
+    return f"{len(curves.loss.steps)} steps, {skipped} skipped{reasons}"

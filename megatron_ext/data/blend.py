@@ -117,6 +117,9 @@ class Blend(Source):
             source_positions[rows] = self._used_before[stage, numbers] + within_stage
         return source_numbers, source_positions
 
+    def source_numbers(self, positions: Ints) -> Ints:
+        return self.locate(positions)[0] if len(self.names) > 1 else np.zeros_like(positions)
+
     def counts(self, consumed: int) -> dict[str, int]:
         """Count the samples of each source.
 

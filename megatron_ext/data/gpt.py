@@ -105,6 +105,12 @@ class GPTDataset(Source):
         else:
             self._check_length(self.seq_length)
 
+    @classmethod
+    def described(cls, description: GPTDescription, corpus: Corpus, seq_length: int) -> Self:
+        """The dataset that a run has recorded, given its documents."""
+        masks = asdict(description.masks)
+        return cls(corpus, seq_length, seed=description.seed, shuffle=description.shuffle, pad_if_short=True, **masks)
+
     def _check_length(self, seq_length: int) -> None:
         if self.masks.whole_documents:
             whole("the seq_length of best-fit packing", seq_length, maximum=limits.PACKED_SEQ_LENGTH)

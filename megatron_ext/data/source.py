@@ -269,6 +269,10 @@ class Source(SampleReader):
     def positions_of(self, source: str, document: int, consumed: int) -> list[int]:
         """Those of the first `consumed` positions whose samples hold tokens of a document."""
 
+    def source_numbers(self, positions: Ints) -> Ints:
+        """For each position, the place of its source among `corpora()`."""
+        return np.zeros_like(positions)
+
     def with_lengths(self, lengths: SeqLengthSchedule, seq_length: int) -> Self:
         """This data in a run whose samples have `lengths`. The result reads the positions that have `seq_length`.
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -44,7 +44,7 @@ def job_from_run(folder: RunFolder, moves: Moves) -> PlannedJob:
 
     plan = plan_of(history.plan.data, history.plan.length)
     earlier_plans = tuple(
-        EarlierPlan(batch.steps_in(each.until), partial(plan_of, each.data, f"{each.until} samples"))
+        EarlierPlan(batch.steps_in(each.until), cache(partial(plan_of, each.data, f"{each.until} samples")))
         for each in history.earlier_data
     )
     if history.unknown_before:
@@ -52,17 +52,17 @@ def job_from_run(folder: RunFolder, moves: Moves) -> PlannedJob:
     if folder.is_megatrons():  # its layout and model are in a pickle, which we do not run
         step = folder.megatrons_step()
         return PlannedJob(plan, Layout(), ModelSizes(), step, batch.consumed_after(step), earlier_plans)
-    steps_done = 0
-    if (folder.path / metrics.NAME).exists():  # a stock script writes none
-        steps_done = max((row.step for row in metrics.read(folder.path)), default=0)
+    steps_done = max([0, *(row.step for row in metrics.last_steps(folder.path, 1))])
     checkpoints = folder.checkpoints()
     if not checkpoints:
-        return PlannedJob(plan, Layout(), steps_done=steps_done, earlier_plans=earlier_plans)
+        return PlannedJob(plan, Layout(), steps_done=steps_done, earlier_plans=earlier_plans, folder=folder.path)
     manifest = Manifest.read(checkpoints[0])
     steps_done = max(steps_done, manifest.step)
     model = manifest.model
     sizes = ModelSizes(model.num_layers, model.num_attention_heads, model.num_query_groups, model.num_moe_experts)
-    return PlannedJob(plan, manifest.layout.to_layout(), sizes, steps_done, manifest.consumed_samples, earlier_plans)
+    return PlannedJob(
+        plan, manifest.layout.to_layout(), sizes, steps_done, manifest.consumed_samples, earlier_plans, folder.path
+    )
 
 
 def _rebuild(description: DataDescription, moves: Moves) -> Source:
@@ -82,14 +82,7 @@ def _rebuild(description: DataDescription, moves: Moves) -> Source:
 
 def _dataset(description: GPTDescription, moves: Moves) -> GPTDataset:
     corpus = Corpus(_path_now(description.corpus.path, moves)).select(*description.corpus.documents)
-    return GPTDataset(
-        corpus,
-        description.seq_length,
-        seed=description.seed,
-        shuffle=description.shuffle,
-        pad_if_short=True,
-        **asdict(description.masks),
-    )
+    return GPTDataset.described(description, corpus, description.seq_length)
 
 
 def _blend(description: BlendDescription, moves: Moves) -> Blend:

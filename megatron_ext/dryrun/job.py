@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from megatron_ext.layout import Layout
@@ -38,6 +39,7 @@ class PlannedJob:
         steps_done: The last step that a run folder has logged or saved. None if the job is not from one.
         consumed_samples: At that folder's newest checkpoint.
         earlier_plans: What that run had before each allowed change of its data, oldest first.
+        folder: That run folder.
     """
 
     plan: Plan
@@ -46,3 +48,4 @@ class PlannedJob:
     steps_done: int | None = None
     consumed_samples: int = 0
     earlier_plans: tuple[EarlierPlan, ...] = ()
+    folder: Path | None = None

@@ -1,10 +1,13 @@
 """What `trace` reports: the documents of a step, and the steps of a document."""
 
+import math
 from dataclasses import dataclass
 
 from megatron_ext.dryrun.job import PlannedJob
 from megatron_ext.errors import ConfigError
 from megatron_ext.plan import Plan
+from megatron_ext.runfolder import metrics
+from megatron_ext.runfolder.lineage import lineage
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,18 @@ def plan_at(job: PlannedJob, step: int) -> Plan:
                 raise ConfigError(f"a stock script took the steps up to {earlier.last_step}, in an unrecorded order.")
             return earlier.build()
     return job.plan
+
+
+def worst_samples(job: PlannedJob, steps: range) -> dict[int, float]:
+    """The losses that a run and its parents have recorded for spikes in these steps: by position, highest first."""
+    losses: dict[int, float] = {}
+    for folder, last_step in lineage(job.folder) if job.folder else ():
+        for row in metrics.steps_with(folder, b'"worst_samples"'):
+            if row.step in steps and row.step <= last_step:
+                losses |= {
+                    each.position: math.inf if each.loss is None else each.loss for each in row.worst_samples or ()
+                }
+    return dict(sorted(losses.items(), key=lambda item: -item[1]))
 
 
 def trace_document(job: PlannedJob, source: str | None, document: int) -> DocumentTrace:

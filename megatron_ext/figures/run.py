@@ -1,9 +1,10 @@
-"""The picture of `report`: loss, gradient norm, batch size and skipped steps."""
+"""The picture of `report`: loss, loss by source, gradient norm, batch size and skipped steps, of one run or several."""
 
 import itertools
 import math
 from array import array
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -13,11 +14,13 @@ from numpy.typing import NDArray
 
 from megatron_ext.figures.panels import label, panels
 from megatron_ext.runfolder import metrics
+from megatron_ext.runfolder.lineage import lineage
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+    pass
 
 _STRETCHES = 2000  # about two for each pixel of a panel's width
+_SOURCES_SHOWN = 9
 
 
 class Curve:
@@ -50,48 +53,84 @@ class Curve:
         return steps[indices], values[indices]
 
 
+class SourceCurves:
+    """The loss of each source, as means over `width` steps: a run may have a thousand sources."""
+
+    def __init__(self, last_step: int = 0) -> None:
+        self.width = last_step // _STRETCHES + 1
+        self._sums: defaultdict[str, NDArray[np.float64]] = defaultdict(lambda: np.zeros((2, _STRETCHES)))
+
+    def add(self, step: int, sources: Mapping[str, metrics.SourceRow]) -> None:
+        stretch = min(step // self.width, _STRETCHES - 1)  # a live run may have gone on
+        for name, source in sources.items():
+            if source.loss is not None:
+                self._sums[name][0, stretch] += source.loss * source.tokens
+                self._sums[name][1, stretch] += source.tokens
+
+    def largest(self) -> dict[str, tuple[NDArray[np.int64], NDArray[np.float64]]]:
+        """The steps and losses of those with the most tokens."""
+        curves = {}
+        for name in sorted(self._sums, key=lambda name: -self._sums[name][1].sum())[:_SOURCES_SHOWN]:
+            losses, tokens = self._sums[name]
+            filled = np.flatnonzero(tokens)
+            curves[name] = filled * self.width + self.width // 2, losses[filled] / tokens[filled]
+        return curves
+
+
 @dataclass
 class RunCurves:
-    """A run's log as curves. `evaluations` is keyed by set, and `skipped` has the steps for each reason."""
+    """The logs of a run and its parents as curves. `skipped` has the steps for each reason."""
 
     loss: Curve = field(default_factory=Curve)
     grad_norm: Curve = field(default_factory=Curve)
     batch_size: Curve = field(default_factory=Curve)
     evaluations: defaultdict[str, Curve] = field(default_factory=lambda: defaultdict(Curve))
     skipped: defaultdict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    sources: SourceCurves = field(default_factory=SourceCurves)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        curves = cls()
-        for row in metrics.read(folder):
+        curves = cls(sources=SourceCurves(max([0, *(row.step for row in metrics.last_steps(folder, 1))])))
+        rows = (row for path, last_step in lineage(folder) for row in metrics.read(path) if row.step <= last_step)
+        for row in rows:
             if isinstance(row, metrics.EvaluationRow):
                 curves.evaluations[row.set].add(row.step, row.valid_loss)
                 continue
             curves.loss.add(row.step, row.loss)
             curves.grad_norm.add(row.step, row.grad_norm)
             curves.batch_size.add(row.step, row.batch_size)
+            curves.sources.add(row.step, row.sources or {})
             if row.skipped:
                 curves.skipped[row.skipped].append(row.step)
         return curves
 
 
-def draw_run(curves: RunCurves, path: str) -> None:
-    titles = ["loss", "gradient norm", "global batch size", "skipped steps"]
-    with panels(path, titles, "step") as (loss, norm, size, skips):
-        loss.plot(*curves.loss.outline(), linewidth=1, label=label("train"))
-        for name, curve in curves.evaluations.items():
-            loss.plot(*curve.outline(), "o-", label=label(name))
-        norm.semilogy(*curves.grad_norm.outline(), linewidth=1)
-        size.step(*curves.batch_size.outline(), where="post")
+def draw_runs(runs: Mapping[str, RunCurves], path: str) -> None:
+    """`runs` are keyed by their names, which are shown if there are several."""
+    sources = {name: curves.sources.largest() for name, curves in runs.items()}
+    has_blend = any(len(each) > 1 for each in sources.values())
+    titles = ["loss", *["loss by source"] * has_blend, "gradient norm", "global batch size", "skipped steps"]
+    with panels(path, titles, "step") as (loss, *by_source, norm, size, skips):
+        reasons = list(dict.fromkeys(reason for curves in runs.values() for reason in curves.skipped))
+        for name, curves in runs.items():
+            prefix = f"{name}: " * (len(runs) > 1)
+            (line,) = loss.plot(*curves.loss.outline(), linewidth=1, label=label(f"{prefix}train"))
+            for set_name, curve in curves.evaluations.items():
+                loss.plot(*curve.outline(), "o-", label=label(prefix + set_name))
+            for panel, (source, points) in itertools.product(by_source, sources[name].items()):
+                panel.plot(*points, linewidth=1, label=label(prefix + source))
+            norm.semilogy(*curves.grad_norm.outline(), linewidth=1, color=line.get_color())
+            size.step(*curves.batch_size.outline(), where="post", color=line.get_color())
+            for reason, steps in curves.skipped.items():
+                marked = _apart(steps, curves.loss.steps[-1])
+                skips.plot(marked, np.full(len(marked), reasons.index(reason)), "x", color=line.get_color())
         size.set_ylim(bottom=0)
-        _draw_skips(curves, skips)
+        skips.set_yticks(range(len(reasons) or 1), reasons or ["none"])
+        skips.set_ylim(-1, len(reasons) or 1)
 
 
-def _draw_skips(curves: RunCurves, panel: "Axes") -> None:
-    for row, steps in enumerate(curves.skipped.values()):
-        spacing = max(1, curves.loss.steps[-1] // _STRETCHES)  # closer marks would cover one another
-        _, apart = np.unique(np.asarray(steps) // spacing, return_index=True)
-        panel.plot(np.asarray(steps)[apart], np.full(len(apart), row), "x", color="tab:red")
-    reasons = list(curves.skipped) or ["none"]
-    panel.set_yticks(range(len(reasons)), reasons)
-    panel.set_ylim(-1, len(reasons))
+def _apart(steps: list[int], last_step: int) -> NDArray[np.int64]:
+    """Closer marks would cover one another."""
+    _, apart = np.unique(np.asarray(steps) // max(1, last_step // _STRETCHES), return_index=True)
+    marked: NDArray[np.int64] = np.asarray(steps)[apart]
+    return marked

@@ -1,18 +1,22 @@
 """A rank's connection to the launcher on its node, over a Unix socket.
 
-The rank sends a `Hello`, together with pipes that carry its output, and at its end one `Report`. When the connection
-closes, the launcher knows that the rank is gone.
+The rank sends a `Hello`, together with pipes that carry its output, then a `Pulse` every few seconds once it has
+joined the others, and at its end one `Report`. When the connection closes, the launcher knows that it is gone.
 """
 
 import os
 import socket
+import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
 
 VARIABLE = "MEGATRON_EXT_LAUNCHER"
 """Holds the path of the launcher's socket."""
+
+_PULSE_SECONDS = 5
 
 HELLO_BYTES = 128
 """A `Hello` is padded to this size, so that reading it takes nothing of the `Report`."""
@@ -25,7 +29,19 @@ class Hello(msgspec.Struct, frozen=True):
     pid: int
 
 
-class Report(msgspec.Struct, frozen=True, kw_only=True):
+class Pulse(msgspec.Struct, frozen=True, tag=True):
+    """How far a rank has come.
+
+    Attributes:
+        timeout_seconds: How long the other ranks wait for it.
+        collectives: How many it has begun, in each of its process groups.
+    """
+
+    timeout_seconds: float
+    collectives: dict[str, int]
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     """How a rank ended.
 
     Attributes:
@@ -69,15 +85,37 @@ class Channel:
             os.close(writing)
         # The connection must close exactly when this process ends: not as Python shuts down, nor with a forked child.
         self._descriptor: int | None = connection.detach()
+        self._sending = threading.Lock()
+        self._take_pulse: Callable[[], Pulse] | None = None
         os.register_at_fork(after_in_child=self._close_in_child)
+
+    def keep_sending(self, take_pulse: Callable[[], Pulse]) -> None:
+        """From now on, on a thread, and in place of any earlier `take_pulse`."""
+        is_first = self._take_pulse is None
+        self._take_pulse = take_pulse
+        self.send(take_pulse())
+        if is_first:
+            threading.Thread(target=self._beat, name="megatron_ext pulse", daemon=True).start()
+
+    def _beat(self) -> None:
+        while take_pulse := self._take_pulse:
+            pulse = take_pulse()
+            self.send(pulse)
+            time.sleep(min(_PULSE_SECONDS, pulse.timeout_seconds / 4))
 
     def _close_in_child(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
         self._descriptor = None
 
-    def send(self, report: Report) -> None:
+    def send(self, message: Pulse | Report) -> None:
         """Tell the launcher, if it still listens. In a forked child, this does nothing."""
         if self._descriptor is not None:
-            with suppress(OSError), open(self._descriptor, "wb", closefd=False) as connection:
-                connection.write(msgspec.json.encode(report) + b"\n")
+            with self._sending, suppress(OSError), open(self._descriptor, "wb", closefd=False) as connection:
+                connection.write(msgspec.json.encode(message) + b"\n")
+            if isinstance(message, Report):
+                self._take_pulse = None
+
+
+current: Channel | None = None
+"""This rank's, under a launcher."""

@@ -34,7 +34,7 @@ def run_rank(work: Callable[[], None], script: str, status_of: Callable[[BaseExc
         work()
         return
     faulthandler.register(signal.SIGUSR2, _STDERR)  # the launcher's request for our stacks
-    launcher = Channel(os.environ.pop(channel.VARIABLE))
+    launcher = channel.current = Channel(os.environ.pop(channel.VARIABLE))
     faulthandler.enable(_STDERR)
     _report_at_os_exit(launcher)
     try:

@@ -33,6 +33,7 @@ class Ending(msgspec.Struct, frozen=True, tag=True):
 
     status: Literal[1, 2, 75]
     reason: str
+    is_hang: bool = False
 
 
 _DECODER = msgspec.json.Decoder(Greeting | Ending)
@@ -67,7 +68,7 @@ class Peers:
 
     def announce(self, ending: Ending) -> None:
         """Tell the other nodes, unless an ending is known already."""
-        shortened = Ending(ending.status, sendable(ending.reason)[-_LONGEST_REASON:])
+        shortened = Ending(ending.status, sendable(ending.reason)[-_LONGEST_REASON:], ending.is_hang)
         with self._changed:
             if self.ending is None:
                 for connection in self._connections:

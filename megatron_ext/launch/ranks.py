@@ -14,13 +14,19 @@ from pathlib import Path
 from typing import TextIO
 
 import msgspec
+import psutil
 
-from megatron_ext.launch.channel import HELLO_BYTES, Hello, Report
+from megatron_ext.launch.channel import HELLO_BYTES, Hello, Pulse, Report
+from megatron_ext.launch.hangs import Sighting, culprit
 from megatron_ext.signals import FAILED
 
 _READ_BYTES = 1 << 16
+_TAIL_BYTES = 1 << 15  # enough for one thread's stack
+_FIRST_PULSE = Pulse(timeout_seconds=600, collectives={})
+_MESSAGE = msgspec.json.Decoder(Pulse | Report)
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited|Failed to recv")
 _TIMED_OUT = re.compile(r"timed out|timeout", re.IGNORECASE)
+_WAITED_IN_VAIN = re.compile(r"Timed out waiting \d+ms|collective operation timeout")  # gloo; NCCL
 _DYING_OF_A_TIMEOUT = re.compile(rb"Timeout \(\d+:\d\d:|collective operation timeout")  # faulthandler; NCCL's watchdog
 _NO_REPORT = (
     "It ended without a Python error: it was killed, crashed, or ran into the time-out (then its log has stack traces)."
@@ -30,6 +36,8 @@ _NO_REPORT = (
 class FailureKind(IntEnum):
     """The ways in which a rank fails. The lower the value, the likelier that it is the cause, and not an effect."""
 
+    HUNG = -1
+    """The others have waited for it in vain."""
     ERROR = 0
     """It raised an error of its own."""
     DIED = 1
@@ -44,11 +52,13 @@ class Output:
     Attributes:
         pipe: The descriptor to read from.
         shows_timeout: The rank has printed what a process prints as it dies of a time-out.
+        tail: The last that it has printed.
     """
 
     def __init__(self, pipe: int, console: TextIO, write_log: Callable[[bytes], None]) -> None:
         self.pipe = pipe
         self.shows_timeout = False
+        self.tail = b""
         self._console = console
         self._write_log = write_log
         self._unfinished_line = b""
@@ -61,6 +71,7 @@ class Output:
         """Pass on what has arrived. Returns whether more may come."""
         data = os.read(self.pipe, _READ_BYTES)
         self._write_log(data)
+        self.tail = (self.tail + data)[-_TAIL_BYTES:]
         text = self._unfinished_line + data
         if _DYING_OF_A_TIMEOUT.search(text):
             self.shows_timeout = True
@@ -92,6 +103,8 @@ class Rank:
         outputs: Its stdout and stderr.
         alive: Its connection is still open.
         report: How it ended, once that is known.
+        pulse: Its latest.
+        stopped_seconds: For how long its process has been stopped, as by SIGSTOP.
     """
 
     def __init__(self, connection: socket.socket, logs: Path) -> None:
@@ -104,6 +117,8 @@ class Rank:
         self.outputs = (Output(stdout, sys.stdout, self._write_log), Output(stderr, sys.stderr, self._write_log))
         self.alive = True
         self.report: Report | None = None
+        self.pulse = _FIRST_PULSE
+        self.stopped_seconds = 0.0
         self._connection = connection
         self._received = b""
         heading = f"--- rank {self.number}, process {self.pid} on {socket.gethostname()}, {time.ctime()}\n"
@@ -123,10 +138,13 @@ class Rank:
             data = self._connection.recv(_READ_BYTES)
         except OSError:
             data = b""
-        self._received += data
-        if self.report is None and self._received.endswith(b"\n"):
-            self.report = msgspec.json.decode(self._received, type=Report)
-            self._write_log(self.report.details.encode())
+        *lines, self._received = (self._received + data).split(b"\n")
+        for message in map(_MESSAGE.decode, lines):
+            if isinstance(message, Pulse):
+                self.pulse = message
+            elif self.report is None:
+                self.report = message
+                self._write_log(message.details.encode())
         if not data:
             self._kill_group()  # whatever it started
             self.alive = False
@@ -147,6 +165,17 @@ class Rank:
         if _LOST_PEER.search(self.report.error):
             return Failure(self, self.report, FailureKind.LOST_PEER)
         return Failure(self, self.report, FailureKind.ERROR)
+
+    def is_stopped(self) -> bool:
+        """Whether a signal has stopped its process. One that a debugger holds does not count."""
+        try:
+            return self.alive and psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
+        except psutil.Error:
+            return False
+
+    def sighting(self) -> Sighting:
+        has_raised = self.report is not None and self.report.error != _NO_REPORT
+        return Sighting(self.number, self.stopped_seconds > 0, has_raised, self.outputs[1].tail, self.pulse.collectives)
 
     def send_signal(self, number: signal.Signals) -> None:
         """Signal the rank's own process, if it is alive."""
@@ -174,11 +203,21 @@ class Failure:
     kind: FailureKind
 
     @property
-    def timed_out(self) -> bool:
-        """It failed by waiting, so the cause may be a rank that still hangs."""
-        if any(output.shows_timeout for output in self.rank.outputs):
+    def is_cause(self) -> bool:
+        """It cannot be the effect of something on another node."""
+        return self.kind == FailureKind.HUNG or (self.kind == FailureKind.ERROR and not self.is_hang)
+
+    @property
+    def is_hang(self) -> bool:
+        """A step or a collective has run out of time, on this rank or on those that waited for it."""
+        if self.kind == FailureKind.HUNG or any(output.shows_timeout for output in self.rank.outputs):
             return True
-        return _TIMED_OUT.search(self.report.error) is not None
+        return _WAITED_IN_VAIN.search(self.report.error) is not None
+
+    @property
+    def timed_out(self) -> bool:
+        """It failed by waiting for anything, so the stacks of the other ranks may tell more."""
+        return self.is_hang or _TIMED_OUT.search(self.report.error) is not None
 
 
 @dataclass
@@ -188,12 +227,14 @@ class Attempt:
     Attributes:
         ranks: Those that have connected so far.
         failed_at: When the launcher first saw a failure, by `time.monotonic`.
-        asked_for_stacks: The ranks have been asked to print their stacks.
+        asked_for_stacks: The ranks have been asked to print their stacks. What was seen of them then is kept.
+        hangs_elsewhere: Another node has reported a hang.
     """
 
     ranks: list[Rank] = field(default_factory=list)
     failed_at: float | None = None
     asked_for_stacks: bool = False
+    hangs_elsewhere: bool = False
 
     @property
     def alive(self) -> bool:
@@ -204,10 +245,24 @@ class Attempt:
         """The reports of the ranks that have ended."""
         return [rank.report for rank in self.ranks if rank.report is not None]
 
+    def look_for_stopped(self, seconds: float) -> None:
+        """Count `seconds`, the time since the last look, against each rank whose process is stopped."""
+        if not self.asked_for_stacks:
+            for rank in self.ranks:
+                rank.stopped_seconds = rank.stopped_seconds + seconds if rank.is_stopped() else 0
+
     def first_failure(self) -> Failure | None:
-        """The likeliest cause: the earliest failure of the most telling kind."""
-        failures = filter(None, (rank.failure() for rank in self.ranks))
-        return min(failures, key=lambda failure: (failure.kind, failure.report.time), default=None)
+        """The likeliest cause: a rank that hangs, or else the earliest failure of the most telling kind."""
+        failures = [failure for rank in self.ranks if (failure := rank.failure())]
+        first = min(failures, key=lambda failure: (failure.kind, failure.report.time), default=None)
+        is_overdue = any(rank.stopped_seconds > rank.pulse.timeout_seconds for rank in self.ranks)
+        if not (is_overdue or self.hangs_elsewhere or (first and first.is_hang)):
+            return first
+        found = culprit([rank.sighting() for rank in self.ranks])
+        if found is None:
+            return first
+        rank = next(rank for rank in self.ranks if rank.number == found[0])
+        return Failure(rank, Report(status=FAILED, error=found[1]), FailureKind.HUNG)
 
     def ask_for_stacks(self) -> None:
         """Have each living rank print the stacks of its threads, once."""
@@ -215,6 +270,7 @@ class Attempt:
             self.asked_for_stacks = True
             for rank in self.ranks:
                 rank.send_signal(signal.SIGUSR2)
+                rank.send_signal(signal.SIGCONT)  # a stopped one can answer only if it goes on
 
     def kill(self) -> None:
         """Kill all ranks."""

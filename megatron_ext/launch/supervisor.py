@@ -25,6 +25,7 @@ log = get_logger(__name__)
 
 _GRACE_SECONDS = 3  # after a failure, for the other ranks to report or print their stacks
 _POLL_SECONDS = 0.05
+_LOOK_SECONDS = 0.5  # between two looks for stopped processes
 _TORCHRUN_LINES = 15  # of its log, to show where torchrun itself failed
 
 
@@ -44,6 +45,7 @@ class Supervisor:
         self._attempt = Attempt()
         self._peers = Peers(config.nodes, restartable_ranks=config.nproc if config.max_restarts else None)
         self._peer_ended_at: float | None = None
+        self._looked_at = time.monotonic()
         self._stop_signals: list[int] = []  # those that the launcher has received
         self._asked_to_stop: set[int] = set()  # process ids
 
@@ -146,6 +148,9 @@ class Supervisor:
             if not self._attempt.ranks or self._stop_signals.count(signal.SIGINT) > 1:
                 return False
             self._ask_ranks_to_stop()
+        if time.monotonic() - self._looked_at > _LOOK_SECONDS:
+            self._looked_at = time.monotonic()
+            self._attempt.look_for_stopped(_LOOK_SECONDS)  # and not the time that has passed, as we may be stopped too
         if self._another_node_has_ended():
             return False
         failure = self._attempt.first_failure()
@@ -168,6 +173,9 @@ class Supervisor:
             return False
         if self._peer_ended_at is None:
             self._peer_ended_at = time.monotonic()
+            if self._peers.ending.is_hang:
+                self._attempt.hangs_elsewhere = True
+                self._attempt.ask_for_stacks()
         return time.monotonic() - self._peer_ended_at > _GRACE_SECONDS
 
     def _follow_up(self, failure: Failure) -> bool:
@@ -205,11 +213,11 @@ class Supervisor:
         if self._stop_signals and (cut_off or not self._attempt.ranks):
             return Ending(signals.STOPPED, "stopped; the ranks ended without reporting a checkpoint")
         if failure:
-            if failure.kind == FailureKind.LOST_PEER:
+            if failure.kind == FailureKind.LOST_PEER or (failure.is_hang and not failure.is_cause):
                 self._peers.wait(2 * _GRACE_SECONDS)  # the node that has the cause may yet announce it
             if failure.report.status == signals.REFUSED:
                 return Ending(signals.REFUSED, self._describe(failure))
-            return Ending(signals.FAILED, self._describe(failure))
+            return Ending(signals.FAILED, self._describe(failure), failure.is_hang)
         if torchrun_status:
             heading = f"torchrun ended with status {torchrun_status} (log: {self._torchrun_log}):"
             lines = self._torchrun_log.read_text(errors="replace").splitlines()
@@ -219,15 +227,23 @@ class Supervisor:
     def _agree_with_peers(self, own: Ending) -> Ending:
         """Take another node's ending unless a rank here has an error of its own. Otherwise, announce ours."""
         failure = self._attempt.first_failure()
-        has_cause = failure is not None and failure.kind == FailureKind.ERROR
+        has_cause = failure is not None and failure.is_cause
         if self._peers.ending and not has_cause:
             return self._peers.ending
-        self._peers.announce(Ending(own.status, f"node {self.config.nodes.rank}: {own.reason}"))
+        self._peers.announce(Ending(own.status, f"node {self.config.nodes.rank}: {own.reason}", own.is_hang))
         return own
 
     def _describe(self, failure: Failure) -> str:
-        text = f"rank {failure.rank.number} failed first (log: {failure.rank.log_path}):\n{failure.report.error}"
-        if self.config.nodes.count > 1 and failure.kind == FailureKind.LOST_PEER:
+        rank = failure.rank
+        if failure.kind == FailureKind.HUNG:
+            raised = [each for each in self._attempt.ranks if each.report and each.report.details]
+            stacks = [f"rank {each.number} gave up waiting:\n{each.report.details}" for each in raised if each.report]
+            verdict = f"rank {rank.number} is behind, and the job hung: {failure.report.error} (log: {rank.log_path})."
+            return "".join([*stacks, verdict])
+        text = f"rank {rank.number} failed first (log: {rank.log_path}):\n{failure.report.error}"
+        if self.config.nodes.count > 1 and failure.is_hang:
+            text += "\nNo rank of this node is behind: look for the cause on another node."
+        elif self.config.nodes.count > 1 and failure.kind == FailureKind.LOST_PEER:
             text += "\nThat is a lost connection: look for the cause on another node."
         return text
 

@@ -15,6 +15,7 @@ from megatron_ext.options import (
     Range,
     option,
 )
+from megatron_ext.runfolder.health import LONGEST_SPIKE
 
 Beta = Annotated[float, Range(0, below=1)]
 
@@ -111,6 +112,20 @@ class TrainerOptions(Options):
         None, "a run folder or one checkpoint, also of Megatron's own loop; used while --save has none", metavar="DIR"
     )
     finetune: bool = option(False, "take only the weights from --load, and begin a new run", needs="load")
+    load_step: PositiveInt | None = option(
+        None, "take this step's checkpoint from --load; or else go back to it in --save, once", flag="--ckpt-step"
+    )
+    branch: bool = option(False, "ours: the data flags hold only from the checkpoint of --load on", needs="load")
+    rollback_on_spike: bool = option(
+        False, "ours: at a spike of the loss, go back to a checkpoint and skip the steps at fault", needs="directory"
+    )
+    spike_steps: Annotated[int, Range(1, LONGEST_SPIKE)] = option(
+        3, "ours: the steps in a row whose loss must be too high for that", needs="rollback_on_spike"
+    )
+    spike_margin: NonNegativeFloat = option(0.3, "ours: how far at least a spike lies above the recent losses")
+    max_rollbacks: PositiveInt = option(
+        3, "ours: fail once so many roll-backs have not cured one trouble", needs="rollback_on_spike"
+    )
     save_interval: PositiveInt | None = option(
         None, "the steps between checkpoints; a run also saves when it stops or ends", needs="directory"
     )

@@ -11,8 +11,8 @@ from pathlib import Path
 import msgspec
 
 from megatron_ext.errors import ConfigError, ResumeError
-from megatron_ext.files import StrPath, local_path, locked, read_record, record_text, sync, write_atomically
-from megatron_ext.runfolder import manifest, metrics
+from megatron_ext.files import StrPath, is_locked, local_path, locked, read_record, record_text, sync, write_atomically
+from megatron_ext.runfolder import journal, manifest, metrics
 from megatron_ext.runfolder.history import History
 
 VERSION = 1
@@ -172,19 +172,26 @@ class RunFolder:
             target = checkpoint.with_suffix(f".{reason}{number}")
         return checkpoint.rename(target)
 
-    def prune(self, keep: int, healthy_step: int, retain_interval: int | None = None) -> bool:
+    def prune(
+        self, keep: int, healthy_step: int, retain_interval: int | None = None, back_to: int | None = None
+    ) -> bool:
         """Delete all but the newest `keep`, those at multiples of `retain_interval`, and the newest to `healthy_step`.
 
+        With `back_to`, all that a roll-back to that step or to a later one would take stay too.
+
         Returns:
-            Whether that one has stayed beyond `keep`.
+            Whether any has stayed only because it may yet be needed.
         """
-        healthy = self.newest_up_to(healthy_step)
-        older = list(self.checkpoints_by_step().items())[keep:]
+        by_step = self.checkpoints_by_step()
+        needed = {self.newest_up_to(healthy_step)}
+        if back_to is not None:
+            needed |= {self.newest_up_to(back_to), *(path for step, path in by_step.items() if step > back_to)}
+        older = list(by_step.items())[keep:]
         surplus = [path for step, path in older if not retain_interval or step % retain_interval]
         for checkpoint in surplus:
-            if checkpoint != healthy:  # it loses its name first, so that half of one is never found
+            if checkpoint not in needed:  # it loses its name first, so that half of one is never found
                 _remove(checkpoint.rename(checkpoint.with_suffix(".partial")))
-        return healthy in surplus
+        return not needed.isdisjoint(surplus)
 
     # The other files.
 
@@ -219,6 +226,25 @@ class RunFolder:
             return msgspec.convert(record, History, strict=False)
         except msgspec.ValidationError as error:
             raise ResumeError(f"{self.history_path} is damaged: {error}.") from None
+
+    def write_journal(self, record: journal.Journal) -> None:
+        write_atomically(self.path / journal.NAME, record_text("journal", journal.VERSION, msgspec.to_builtins(record)))
+
+    def read_journal(self) -> journal.Journal | None:
+        """None if there is none, as in a run of release 0.1.0."""
+        path = self.path / journal.NAME
+        if not path.exists():
+            return None
+        try:
+            return msgspec.convert(read_record(path, "journal", journal.VERSION, ResumeError), journal.Journal)
+        except msgspec.ValidationError as error:
+            raise ResumeError(
+                f"{path} is damaged: {error}. Delete it, to go on with what the checkpoint has."
+            ) from None
+
+    def is_claimed(self) -> bool:
+        """Whether a job holds the folder."""
+        return is_locked(self.path / ".lock")
 
     def check_version(self) -> None:
         """Refuse a folder that a later release has written to. A damaged run.json is no obstacle: it is replaced."""

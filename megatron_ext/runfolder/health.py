@@ -4,7 +4,9 @@ Weights are judged by the step that follows them: an update that ruins the model
 loss is computed.
 """
 
+import itertools
 import math
+import statistics
 
 import msgspec
 
@@ -14,6 +16,13 @@ _RELATIVE_MARGIN = 0.5
 
 _WEIGHT_IN_MEAN = 0.05
 _MOST_SKIPPED = 0.8  # of a whole run's steps
+
+# A spike is judged against the latest steps.
+LONGEST_SPIKE = 100
+_RECENT_STEPS = 32
+_LEVEL_STEPS = 8  # the level is the median of these, and with fewer nothing finite is a spike
+_DEVIATIONS = 6
+_CHANGE_TO_DEVIATION = 1.048  # for normal noise, from the median change between two steps
 
 
 class Health(msgspec.Struct, kw_only=True):
@@ -28,6 +37,9 @@ class Health(msgspec.Struct, kw_only=True):
         lowest_mean_loss: The lowest that this mean has been on the present data.
         attempted_steps: The steps that were meant to update the weights, which leaves out the listed ones.
         skipped_steps: Those of them in which no optimizer did.
+        recent_losses: The latest on the present data, without spikes.
+        spike_start: The first of the latest steps, if all of them have been spikes.
+        spike_steps: How many those are, without the listed ones.
     """
 
     finite_step: int = 0
@@ -38,6 +50,35 @@ class Health(msgspec.Struct, kw_only=True):
     lowest_mean_loss: float | None = None
     attempted_steps: int = 0
     skipped_steps: int = 0
+    recent_losses: tuple[float, ...] = ()
+    spike_start: int | None = None
+    spike_steps: int = 0
+
+    def is_spike(self, loss: float, margin: float) -> bool:
+        """Whether a loss is not finite, or lies above the recent level by `margin` and by six times the noise.
+
+        The noise is taken from the changes between steps, so that a falling loss does not pass for it.
+        """
+        if not math.isfinite(loss):
+            return True
+        if len(self.recent_losses) < _LEVEL_STEPS:
+            return False
+        rise = loss - statistics.median(self.recent_losses[-_LEVEL_STEPS:])
+        if rise <= margin:
+            return False
+        change = statistics.median(abs(now - before) for before, now in itertools.pairwise(self.recent_losses))
+        return rise > _DEVIATIONS * _CHANGE_TO_DEVIATION * change
+
+    def follow(self, step: int, loss: float, is_spike: bool) -> None:
+        """Keep the recent level. A spike that goes on and on is the new level."""
+        if not is_spike:
+            self.recent_losses = (*self.recent_losses[1 - _RECENT_STEPS :], loss)
+            self.spike_start, self.spike_steps = None, 0
+            return
+        self.spike_start = self.spike_start or step
+        self.spike_steps += 1
+        if self.spike_steps > LONGEST_SPIKE:
+            self.recent_losses = ()
 
     def judge(self, step: int, loss: float, grad_norm: float) -> None:
         """Learn from a step what the weights before it were worth."""
@@ -58,6 +99,7 @@ class Health(msgspec.Struct, kw_only=True):
         """Other data is about to begin, and its loss may well be higher."""
         self.mean_loss = None
         self.lowest_mean_loss = None
+        self.recent_losses = ()
 
     def complaint(self) -> str | None:
         """Why a run that ends now has failed, if it has."""

@@ -10,6 +10,7 @@ from megatron_ext.batch import BatchSchedule
 from megatron_ext.data.description import BlendDescription, DataDescription, PlanDescription
 from megatron_ext.errors import ConfigError, ResumeError
 from megatron_ext.plan import Plan
+from megatron_ext.runfolder.branch import joined
 from megatron_ext.runfolder.differences import batch_difference, data_difference
 
 BatchTable: TypeAlias = tuple[tuple[int, int], ...]
@@ -24,6 +25,14 @@ class EarlierData(msgspec.Struct, frozen=True):
     data: DataDescription
 
 
+class Parent(msgspec.Struct, frozen=True):
+    """The run folder, and the checkpoint in it, from which a run went on in a folder of its own."""
+
+    path: str
+    step: int
+    consumed_samples: int
+
+
 class History(msgspec.Struct, frozen=True):
     """Enough to tell, for every step of a run, which samples it held.
 
@@ -32,20 +41,30 @@ class History(msgspec.Struct, frozen=True):
         batches: The batch sizes as they run. Rounding down and allowed changes make them differ from the plan's.
         earlier_data: The data before each allowed change, oldest first.
         unknown_before: The samples that a stock script consumed in an order of which there is no record.
+        parent: The run that took the first steps, if another did.
     """
 
     plan: PlanDescription
     batches: BatchTable
     earlier_data: tuple[EarlierData, ...] = ()
     unknown_before: int = 0
+    parent: Parent | None = None
 
     @classmethod
     def begin(cls, plan: PlanDescription, batch: BatchSchedule) -> Self:
         """The history of a new run, whose batches will be `batch`."""
         return cls(plan, batch.table)
 
-    def resumed(self, plan: Plan, consumed: int, running: Running, allow_change: bool) -> tuple[Plan, "History"]:
-        """The plan and the history of a run that goes on from `consumed` samples with `plan`."""
+    def resumed(
+        self, plan: Plan, consumed: int, running: Running, allow_change: bool, branch: bool = False
+    ) -> tuple[Plan, "History"]:
+        """The plan and the history of a run that goes on from `consumed` samples with `plan`.
+
+        With `branch`, the plan's data holds only from where the run left its parent.
+        """
+        if branch and self.parent:
+            lengths = self._fit(plan, consumed, running).seq_lengths
+            plan = plan.with_data(joined(self.plan.data, plan.given_data, self.parent.consumed_samples, lengths))
         plan = self._fit(plan, consumed, running)
         return plan, self.continued(plan.description, running(plan.batch), consumed, allow_change)
 
@@ -68,14 +87,14 @@ class History(msgspec.Struct, frozen=True):
         if change and not allow_change:
             raise ResumeError(
                 f"the plan changes the {consumed} samples that this run has consumed: {change}. Undo that, "
-                f"put the change into a stage from sample {consumed} on, or accept repeated and missed data with "
-                "allow_plan_change (--allow-plan-change)."
+                f"put the change into a stage from sample {consumed} on, give a branch (--branch) the new blend, or "
+                "accept repeated and missed data with allow_plan_change (--allow-plan-change)."
             )
         earlier_data = self.earlier_data
         if data_change:
             earlier_data += (EarlierData(consumed, self.plan.data),)
         batches = batch.after(BatchSchedule.from_table(self.batches), consumed)
-        return History(plan, batches.table, earlier_data, self.unknown_before)
+        return History(plan, batches.table, earlier_data, self.unknown_before, self.parent)
 
     def data_changes(self) -> list[int]:
         """The positions at which other data begins: later stages of a blend or of the length, and allowed changes."""

@@ -15,6 +15,7 @@ from megatron_ext.runfolder.architecture import Architecture, Setting
 from megatron_ext.runfolder.differences import corpora_of
 from megatron_ext.runfolder.health import Health
 from megatron_ext.runfolder.history import History
+from megatron_ext.runfolder.journal import Rollback
 
 NAME = "manifest.json"
 VERSION = 1
@@ -157,6 +158,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         rates: The schedule of each optimizer. Release 0.1.0 did not store it.
         origin: The pretrained model that the weights descend from, if any.
         taken_over: Whether they descend from a run of Megatron's own loop, whose padding the recipe then keeps.
+        rollbacks: Those that the run has made.
         files: Every other file of the checkpoint, by name.
     """
 
@@ -175,6 +177,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     rates: dict[str, Rates] | None = None
     origin: Origin | None = None
     taken_over: bool = False
+    rollbacks: list[Rollback] = []
     files: dict[str, FileRecord] = {}
 
     def known_tokenizer(self) -> TokenizerRecord | None:

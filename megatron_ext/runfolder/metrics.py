@@ -25,6 +25,20 @@ class OptimizerRow(msgspec.Struct):
     skipped: str | None
 
 
+class SourceRow(msgspec.Struct):
+    """One source in a step."""
+
+    loss: float | None
+    tokens: int
+
+
+class SampleRow(msgspec.Struct):
+    """One of the samples with the highest loss in a spike."""
+
+    position: int
+    loss: float | None
+
+
 class StepRow(msgspec.Struct):
     """A step. `StepResult` explains the fields."""
 
@@ -42,6 +56,8 @@ class StepRow(msgspec.Struct):
     peak_memory_bytes: int | None = None
     optimizers: dict[str, OptimizerRow] | UnsetType = UNSET
     metrics: dict[str, float | None] | UnsetType = UNSET
+    sources: dict[str, SourceRow] | UnsetType = UNSET
+    worst_samples: list[SampleRow] | UnsetType = UNSET
 
 
 class EvaluationRow(msgspec.Struct):
@@ -70,6 +86,24 @@ def read(folder: Path) -> Iterator[Row]:
     if not path.is_file():
         raise ResumeError(f"{folder} is not a run folder: it has no {NAME}.")
     return (row for row, _ in _rows_and_ends(path))
+
+
+def steps_with(folder: Path, text: bytes) -> Iterator[StepRow]:
+    """The steps whose lines hold `text`. With many sources, that is far quicker than to parse every line."""
+    rows = _rows_and_ends(folder / NAME, text) if (folder / NAME).exists() else ()
+    return (row for row, _ in rows if isinstance(row, StepRow))
+
+
+def last_steps(folder: Path, count: int) -> list[StepRow]:
+    """At most so many, from the end of the file."""
+    path = folder / NAME
+    size = path.stat().st_size if path.exists() else 0
+    steps: list[StepRow] = []
+    tail = 0
+    while len(steps) < count and tail < size:
+        tail = max(1 << 16, 8 * tail)
+        steps = [row for row, _ in _rows_and_ends(path, start=max(0, size - tail)) if isinstance(row, StepRow)]
+    return steps[-count:]
 
 
 def evaluations_at(folder: Path, step: int) -> dict[str, EvaluationRow]:
@@ -125,22 +159,24 @@ class MetricsLog:
                 self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
 
 
-def _rows_and_ends(path: Path) -> Iterator[tuple[Row, int]]:
-    """Each row, and the byte at which it ends. A last line that a kill cut off is no error."""
+def _rows_and_ends(path: Path, text: bytes = b"", start: int = 0) -> Iterator[tuple[Row, int]]:
+    """Each row after the byte `start` that holds `text`, and the byte at which it ends.
+
+    A last line that a kill cut off is no error.
+    """
     with naming(path), path.open("rb") as file:
-        end = 0
+        end = file.seek(start) + len(file.readline()) if start else 0
         for number, line in enumerate(file, 1):
             end += len(line)
-            if not line.strip():
+            if not line.strip() or text not in line:
                 continue
             try:
                 row = _parse(line)
             except (msgspec.DecodeError, UnicodeError, RecursionError):
                 if not line.endswith(b"\n"):
                     return
-                raise ResumeError(
-                    f"{path}, line {number}, is not a record of a step. Mend or remove that line."
-                ) from None
+                where = f"the line that ends at byte {end}" if start else f"line {number}"
+                raise ResumeError(f"{path}, {where}, is not a record of a step. Mend or remove that line.") from None
             yield row, end
 
 

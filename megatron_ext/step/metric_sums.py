@@ -39,12 +39,16 @@ class MetricSums:
         device: Where the sums are kept and reduced.
         group: The ranks to reduce over; by default all.
         distributed: False keeps the sums to this rank.
+
+    Attributes:
+        passengers: The sums of the tensor that was last given to `reduce`.
     """
 
     def __init__(self, device: torch.device, group: dist.ProcessGroup | None = None, distributed: bool = True) -> None:
         self.device = device
         self.group = group
         self.distributed = distributed and dist.is_initialized() and dist.get_world_size(group) > 1
+        self.passengers: list[float] = []
         self._known_names: list[str] = []  # the same list on all ranks
         self._entries: dict[str, list[torch.Tensor]] = {}  # for each name: total, weight, total, weight, ...
 
@@ -77,17 +81,22 @@ class MetricSums:
         """Forget what was added, as by a step that failed."""
         self._entries = {}
 
-    def reduce(self) -> dict[str, WeightedSum]:
-        """The sum of each name that some rank added since the last call. All ranks call this, and get the same."""
+    def reduce(self, passengers: torch.Tensor | None = None) -> dict[str, WeightedSum]:
+        """The sum of each name that some rank added since the last call. All ranks call this, and get the same.
+
+        `passengers`, a flat float64 tensor of one size on all ranks, is summed in the same collective.
+        """
         entries = self._entries
         self.clear()
-        sums = self._reduce_known_names(entries)
+        sums = self._reduce_known_names(entries, passengers)
         while sums is None:
             self._learn_names(list(entries))
-            sums = self._reduce_known_names(entries)
+            sums = self._reduce_known_names(entries, passengers)
         return sums
 
-    def _reduce_known_names(self, entries: dict[str, list[torch.Tensor]]) -> dict[str, WeightedSum] | None:
+    def _reduce_known_names(
+        self, entries: dict[str, list[torch.Tensor]], passengers: torch.Tensor | None
+    ) -> dict[str, WeightedSum] | None:
         """The sums, or None if some rank has a name that the others do not know yet."""
         # A row for each name: total, weight, ranks that reported it. The last row counts the ranks with new names.
         table = torch.zeros(len(self._known_names) + 1, 3, dtype=torch.float64, device=self.device)
@@ -96,9 +105,12 @@ class MetricSums:
             if name in entries:
                 table[row, :2] = torch.stack(entries[name]).view(-1, 2).sum(0)
                 table[row, 2] = 1
+        message = table.view(-1) if passengers is None else torch.cat([table.view(-1), passengers])
         if self.distributed:
-            dist.all_reduce(table, group=self.group)
-        rows = table.tolist()
+            dist.all_reduce(message, group=self.group)
+        numbers = message.tolist()
+        rows = [numbers[start : start + 3] for start in range(0, table.numel(), 3)]
+        self.passengers = numbers[table.numel() :]
         ranks_with_new_names = rows.pop()[0]
         if ranks_with_new_names:
             return None

@@ -9,7 +9,7 @@ import copy
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from megatron_ext.parallel import World, shared
 from megatron_ext.runfolder import saves
 from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.runfolder.history import History
+from megatron_ext.runfolder.journal import Journal
 from megatron_ext.runfolder.manifest import Manifest, StoredLayout
 from megatron_ext.train.background import Meeting, Task
 from megatron_ext.train.console import Console
@@ -59,27 +60,31 @@ class Checkpointer:
         folder: The run folder, which this job has claimed.
         state: What is saved and restored.
         history: What the run has consumed.
+        journal: What has happened to it.
         corpora: Those of the training data.
         tokenizer: Their tokenizer, if it is known.
         console: For messages.
         keep: How many checkpoints pruning leaves. None keeps all.
         retain_interval: It also leaves those whose step is a multiple of this.
         parallel_save: Whether replicas share out the writing of what they all hold.
+        rollback_reach: How many steps before the present one, or before its spike, a roll-back may have to go.
         saved_step: The step of the folder's newest checkpoint.
         attempted_step: The step of the latest save, which may have failed.
-        has_spare: Pruning has left one more than it was told to, as no newer one is known to be healthy.
+        has_spare: Pruning has left more than it was told to, as they may yet be needed.
     """
 
     world: World
     folder: RunFolder
     state: TrainingState
     history: History
+    journal: Journal
     corpora: Sequence[Corpus]
     tokenizer: TokenizerRecord | None
     console: Console
     keep: int | None
     retain_interval: int | None
     parallel_save: bool
+    rollback_reach: int | None
     saved_step: int | None = None
     attempted_step: int | None = None
     has_spare: bool = False
@@ -98,6 +103,26 @@ class Checkpointer:
             if self.world.rank == 0:
                 self._clear_the_way(own)
                 self.folder.write_history(self.history)
+        self.journal.going_back_to = None
+        self.store_journal()
+
+    def store_journal(self) -> None:
+        with self.world.together():
+            if self.world.rank == 0:
+                self.folder.write_journal(self.journal)
+
+    def note_ending(self, ending: str, reason: str | None) -> None:
+        """For `status`. This is no collective, and hides no other error."""
+        if self.world.rank == 0 and self.journal.jobs:
+            self.journal.jobs[-1].ending = ending
+            self.journal.jobs[-1].reason = reason
+            with suppress(OSError):
+                self.folder.write_journal(self.journal)
+
+    @property
+    def newest_step(self) -> int | None:
+        """That of the latest checkpoint in the folder, or on its way there. This is no collective."""
+        return self._saving.step if self._saving else self.saved_step
 
     def is_own(self, checkpoint: Checkpoint) -> bool:
         """Whether it is one of the folder's published checkpoints. This is no collective."""
@@ -107,6 +132,9 @@ class Checkpointer:
         if own:
             for checkpoint in own.damaged:
                 self.folder.set_aside(checkpoint, "damaged")
+            for step, checkpoint in self.folder.checkpoints_by_step().items():
+                if step > own.manifest.step:
+                    self.folder.set_aside(checkpoint, "abandoned")
             return
         saves.check_none_lost(self.folder)
         if moved := self.folder.clear_for_new_run():
@@ -160,11 +188,17 @@ class Checkpointer:
         self._pruning = None
 
     def prune(self, healthy_step: int) -> None:
-        """Begin to delete all but the newest `keep` checkpoints, and the newest up to `healthy_step`."""
+        """Begin to delete all but the newest `keep`, the newest up to `healthy_step`, and those for a roll-back."""
         keep, retained = self.keep, self.retain_interval
+        back_to = None
+        if self.rollback_reach is not None:
+            relapses = [
+                each.trouble[0] for each in self.journal.rollbacks if each.last + self.rollback_reach > self.state.step
+            ]
+            back_to = min([self.state.health.spike_start or self.state.step, *relapses]) - self.rollback_reach
         if keep is not None:
             self._pruning = Task(
-                self.world, lambda _: self.world.rank == 0 and self.folder.prune(keep, healthy_step, retained)
+                self.world, lambda _: self.world.rank == 0 and self.folder.prune(keep, healthy_step, retained, back_to)
             )
 
     def set_aside_after(self, step: int) -> list[Path]:
@@ -179,9 +213,9 @@ class Checkpointer:
         return self.world.from_rank_0(rename)
 
     def restore_newest(self) -> Checkpoint:
-        """Take the live run back to the folder's newest whole checkpoint."""
+        """Take the live run back to the folder's newest whole checkpoint, or to that which a roll-back has chosen."""
         self.wait()
-        checkpoint = newest_whole(self.world, self.folder, self.console)
+        checkpoint = newest_whole(self.world, self.folder, self.console, self.journal.going_back_to)
         if checkpoint is None:
             raise ResumeError(f"{self.folder.path} has no checkpoint to go back to.")
         restore(self.world, self.state, checkpoint, self.history.plan.lengths)
@@ -219,6 +253,7 @@ class Checkpointer:
             rates=state.rates,
             origin=state.origin,
             taken_over=state.taken_over,
+            rollbacks=list(self.journal.rollbacks),
         )
         return Snapshot(sharded, manifest)
 

@@ -16,7 +16,7 @@ from megatron_ext.messages import get_logger
 from megatron_ext.plan import Plan
 from megatron_ext.runfolder import metrics
 from megatron_ext.runfolder.folder import RunFolder
-from megatron_ext.runfolder.metrics import EvaluationRow, MetricsLog, OptimizerRow, StepRow
+from megatron_ext.runfolder.metrics import EvaluationRow, MetricsLog, OptimizerRow, SampleRow, SourceRow, StepRow
 from megatron_ext.train.results import Evaluation, StepResult
 
 log = get_logger(__name__)
@@ -151,6 +151,10 @@ class MetricsFile(Logger):
             row.optimizers = {name: OptimizerRow(each.grad_norm, each.skipped) for name, each in result.updates.items()}
         if result.metrics:
             row.metrics = dict(result.metrics)
+        if result.sources:
+            row.sources = {name: SourceRow(*source) for name, source in result.sources.items()}
+        if result.worst_samples:
+            row.worst_samples = [SampleRow(*sample) for sample in result.worst_samples.items()]
         if self._log:
             self._log.write(row)
 
@@ -173,7 +177,7 @@ class MetricsFile(Logger):
 
 
 def _scalars_of_step(result: StepResult) -> dict[str, float]:
-    """The numbers of `metrics.jsonl` under the same names. Those of an optimizer end in "/NAME"."""
+    """The numbers of `metrics.jsonl` under the same names. Those of an optimizer or a source end in "/NAME"."""
     scalars = {
         "consumed_samples": result.consumed_samples,
         "batch_size": result.batch_size,
@@ -189,6 +193,7 @@ def _scalars_of_step(result: StepResult) -> dict[str, float]:
     }
     if len(result.updates) > 1:
         scalars |= {f"grad_norm/{name}": update.grad_norm for name, update in result.updates.items()}
+    scalars |= {f"source_loss/{name}": source.loss for name, source in result.sources.items() if source.tokens}
     return {name: value for name, value in scalars.items() if value is not None} | result.metrics
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from megatron_ext.step.policy import Update
 
@@ -30,6 +31,18 @@ class Evaluation:
         return math.exp(self.loss)
 
 
+class SourceLoss(NamedTuple):
+    """One source in one step.
+
+    Attributes:
+        loss: The mean over its unmasked tokens.
+        tokens: The number of those tokens.
+    """
+
+    loss: float
+    tokens: int
+
+
 @dataclass(frozen=True)
 class StepResult:
     """One step. It is the same on every rank.
@@ -41,7 +54,7 @@ class StepResult:
         loss: The mean over the batch's unmasked tokens.
         grad_norm: The norm of all gradients, before clipping.
         lr: The learning rate; with several optimizers, that of the first.
-        skipped: Why an optimizer did not step, or None. See `StepPolicy`.
+        skipped: Why an optimizer did not step, or None. See `StepPolicy`; "rolled-back" is for a roll-back's steps.
         tokens_per_second: Of the whole job, by the slowest rank.
         data_wait_seconds: The longest that a rank waited for its data.
         updates: What became of each optimizer's step, by name.
@@ -50,6 +63,8 @@ class StepResult:
         tflops_per_gpu: The model's arithmetic a second on each rank, as Megatron counts it. None for your own model.
         mfu: That as a share of the GPU's peak in 16 bits. None on a CPU, or on a GPU that we do not know.
         peak_memory_bytes: The most that any rank has had allocated so far; on a CPU, its resident memory.
+        sources: The loss of each source that has a sample in the step, by name.
+        worst_samples: If the loss is far above its recent level: the highest losses of single samples, by position.
     """
 
     step: int
@@ -67,3 +82,5 @@ class StepResult:
     tflops_per_gpu: float | None = None
     mfu: float | None = None
     peak_memory_bytes: int | None = None
+    sources: dict[str, SourceLoss] = field(default_factory=dict)
+    worst_samples: dict[int, float] = field(default_factory=dict)

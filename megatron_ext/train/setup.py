@@ -1,12 +1,17 @@
 """From a Trainer's options to a run that is ready for its next step. A refused job changes none of the run's files."""
 
 import math
+import socket
+import time
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from megatron_ext.errors import ConfigError, ResumeError
+from megatron_ext.files import digest_of
 from megatron_ext.loading.loaders import Loaders, build_loaders
 from megatron_ext.mcore.model import chunks
 from megatron_ext.mcore.model.architecture import architecture_of
@@ -17,15 +22,27 @@ from megatron_ext.mcore.schedule.calculator import register_microbatch_calculato
 from megatron_ext.mcore.schedule.schedulers import PipelineScheduler
 from megatron_ext.plan import Plan
 from megatron_ext.runfolder.folder import RunFolder
-from megatron_ext.runfolder.history import History
+from megatron_ext.runfolder.history import History, Parent
+from megatron_ext.runfolder.journal import Job, Journal
 from megatron_ext.runfolder.manifest import Manifest, Rates
 from megatron_ext.train import agreement, finetune, takeover
+from megatron_ext.train.attribution import Attribution
 from megatron_ext.train.checkpointer import Checkpointer
 from megatron_ext.train.console import Console
 from megatron_ext.train.logger_group import LoggerGroup
 from megatron_ext.train.loggers import built_in_loggers
+from megatron_ext.train.recovery import LEADS, Recovery
 from megatron_ext.train.restore import restore, restore_weights, unrecorded_settings
-from megatron_ext.train.start import Fresh, Resume, StartingPoint, StockWeights, TakeOver, WeightsOnly, starting_point
+from megatron_ext.train.start import (
+    Fresh,
+    Resume,
+    StartingPoint,
+    StockWeights,
+    TakeOver,
+    WeightsOnly,
+    checkpoint_of_step,
+    starting_point,
+)
 from megatron_ext.train.state import TrainingState
 from megatron_ext.train.stepper import Stepper
 from megatron_ext.weights.pretrained import check_tokenizer
@@ -69,9 +86,8 @@ class Setup:
         self._check_agreement(folder)
 
         # Find where it begins, and load that.
-        load = None if options.load is None else RunFolder(options.load)
-        start = starting_point(self._world, folder, load, options.finetune, self._console)
-        plan, history = self._history(start)
+        start, journal = self._starting_point(folder)
+        plan, history = self._history(start, folder)
         plan = history.applied_to(plan)
         self._check_what_is_left(plan, start)
         self._load(start, plan)
@@ -91,12 +107,17 @@ class Setup:
                 folder,
                 self._state,
                 history,
+                self._journal_of_this_job(journal, start, folder, plan),
                 corpora,
                 tokenizer,
                 self._console,
                 options.keep_checkpoints,
                 options.save_retain_interval,
                 options.parallel_save,
+                rollback_reach=max(LEADS) + 1 if options.rollback_on_spike else None,
+            )
+            stepper.recovery = Recovery(
+                checkpointer, plan, options.rollback_on_spike, options.spike_steps, options.max_rollbacks
             )
             self._cleanup.callback(checkpointer.close)
             checkpointer.take_over(start.checkpoint if isinstance(start, Resume) else None)
@@ -109,8 +130,7 @@ class Setup:
     def load_starting_weights(self) -> None:
         """Give the model the weights that the run will begin with, and change nothing else of it. A collective."""
         options = self._options
-        folder, load = (None if path is None else RunFolder(path) for path in (options.directory, options.load))
-        start = starting_point(self._world, folder, load, options.finetune, self._console)
+        start, _ = self._starting_point(None if options.directory is None else RunFolder(options.directory))
         if isinstance(start, Resume):
             manifest = start.checkpoint.manifest
             self._state.rope.select(manifest.history.plan.lengths.length_at(max(0, manifest.consumed_samples - 1)))
@@ -118,6 +138,53 @@ class Setup:
             restore_weights(self._world, self._state, start.checkpoint)
         elif isinstance(start, TakeOver | StockWeights):
             takeover.restore_weights(self._world, self._state, start.stock, new_run=True)
+
+    def _starting_point(self, folder: RunFolder | None) -> tuple[StartingPoint, Journal | None]:
+        """With the folder's journal, which says how far back the run is going."""
+        options = self._options
+        load = None if options.load is None else RunFolder(options.load)
+        journal = self._world.from_rank_0(folder.read_journal) if folder else None
+        up_to = journal.going_back_to if journal else None
+        if folder and options.load_step is not None and (load is None or load.path.resolve() == folder.path.resolve()):
+            if journal and self._digest() in journal.went_back:
+                self._console.note(f"Note: this job has gone back to step {options.load_step} before, and now resumes")
+            else:
+                checkpoint_of_step(self._world, folder, options.load_step)
+                up_to = options.load_step
+        start = starting_point(self._world, folder, load, options.finetune, self._console, up_to, options.load_step)
+        return start, journal
+
+    def _digest(self) -> str:
+        """Of what one goes back to change. A restart or a requeue has the same, and must not go back again."""
+        options = self._options
+        rates = {name: rates_of(self._schedule, options.plan, each) for name, each in self._state.optimizers.items()}
+        policies = [asdict(policy) for policy in self._state.policies.values()]
+        rules = [{name: value for name, value in each.items() if name[0] != "_"} for each in policies]
+        settings = repr([options.load_step, options.seed, rates, rules, options.plan.describe()])
+        return self._world.broadcast_object(digest_of(settings))
+
+    def _journal_of_this_job(
+        self, found: Journal | None, start: StartingPoint, folder: RunFolder, plan: Plan
+    ) -> Journal:
+        """A run from elsewhere has the roll-backs that its checkpoint knows of."""
+        journal = found or Journal()
+        if not isinstance(start, Resume):
+            journal.rollbacks = []
+        elif found is None or not folder.holds(start.checkpoint.path):
+            journal.rollbacks = list(start.checkpoint.manifest.rollbacks)
+        if self._options.load_step is not None and self._digest() not in journal.went_back:
+            journal.went_back.append(self._digest())
+        journal.jobs.append(
+            Job(
+                time=time.time(),
+                host=socket.gethostname(),
+                ranks=self._world.size,
+                step=self._state.step,
+                steps=plan.steps,
+                tokens=plan.tokens,
+            )
+        )
+        return journal
 
     def _claim_folder(self) -> RunFolder | None:
         if self._options.directory is None:
@@ -141,6 +208,8 @@ class Setup:
             "the learning rates": [optimizers.members(each)[0].config.lr for each in self._state.optimizers.values()],
             "the sequence lengths": options.plan.seq_lengths.table,
             "the rope bases": sorted((options.rotary_bases or {}).items()),
+            "roll-backs": [options.rollback_on_spike, options.spike_steps, options.spike_margin, options.max_rollbacks],
+            "load_step and branch": [options.load_step, options.branch],
             "seed": options.seed,
             "eval_interval": options.eval_interval,
             "eval_iters": options.eval_iters,
@@ -158,20 +227,28 @@ class Setup:
         if folder:
             agreement.check_shared_folder(self._world, folder)
 
-    def _history(self, start: StartingPoint) -> tuple[Plan, History]:
+    def _history(self, start: StartingPoint, folder: RunFolder | None) -> tuple[Plan, History]:
         """The plan with the run's sequence lengths. The history has the past batch sizes, and this layout's to come."""
         options = self._options
         world = self._world
         allow_change = options.allow_plan_change
         decrease = options.decrease_batch_size_if_needed
         running = partial(world.layout.running_batch, data_parallel_size=world.data_size, decrease=decrease)
+        if options.branch and not isinstance(start, Resume):
+            raise ResumeError("a branch needs a checkpoint of ours to go on from, with its optimizer and its data.")
         if isinstance(start, TakeOver):
             return takeover.history_of(world, start.stock, options.plan, running, allow_change, self._console)
         if not isinstance(start, Resume):
             plan = options.plan.as_it_runs(running)
             return plan, History.begin(plan.description, running(plan.batch))
         manifest = start.checkpoint.manifest
-        return manifest.history.resumed(options.plan, manifest.consumed_samples, running, allow_change)
+        history = manifest.history
+        if not (folder and folder.holds(start.checkpoint.path)):
+            parent = world.broadcast_object(str(start.checkpoint.path.parent.parent))
+            history = replace(history, parent=Parent(parent, manifest.step, manifest.consumed_samples))
+        with world.together():  # a branch opens its parent's corpora
+            resumed = history.resumed(options.plan, manifest.consumed_samples, running, allow_change, options.branch)
+        return resumed
 
     def _check_what_is_left(self, plan: Plan, start: StartingPoint) -> None:
         consumed = 0
@@ -259,6 +336,8 @@ class Setup:
             learning_rates=[LearningRate(state.rates[name], each, plan) for name, each in state.optimizers.items()],
             loggers=loggers,
             data_changes=history.data_changes(),
+            attribution=Attribution(plan.data),
+            spike_margin=self._options.spike_margin,
             norm_interval=max(1, self._options.log_interval) if self._options.log_params_norm else 0,
         )
 

@@ -69,15 +69,23 @@ StartingPoint: TypeAlias = Fresh | Resume | WeightsOnly | TakeOver | StockWeight
 
 
 def starting_point(
-    world: World, folder: RunFolder | None, load: RunFolder | None, finetune: bool, console: Console
+    world: World,
+    folder: RunFolder | None,
+    load: RunFolder | None,
+    finetune: bool,
+    console: Console,
+    up_to: int | None = None,
+    load_step: int | None = None,
 ) -> StartingPoint:
-    """The run's own newest checkpoint, else the one to load, else nothing."""
-    if folder and (checkpoint := newest_whole(world, folder, console)):
+    """The run's own newest checkpoint `up_to` a step, else the one to load, perhaps of `load_step`, else nothing."""
+    if folder and (checkpoint := newest_whole(world, folder, console, up_to)):
         if load:
             _say_load_is_unused(folder, checkpoint, load, finetune, console)
         return Resume(checkpoint)
     if load is None:
         return Fresh()
+    if load_step is not None:
+        load = RunFolder(checkpoint_of_step(world, load, load_step))
     if folder and _is_same(load.path, folder.path) and not finetune:
         console.info(f"{load.path} has no checkpoint yet, so the run begins at step 1")
         return Fresh()  # Megatron's scripts give one folder as both, from the first job on
@@ -91,6 +99,17 @@ def starting_point(
     if finetune:
         return WeightsOnly(checkpoint)
     return Resume(checkpoint)
+
+
+def checkpoint_of_step(world: World, folder: RunFolder, step: int) -> Path:
+    """Ours or Megatron's. If there is none, the error lists the steps that have one."""
+    by_step = world.from_rank_0(lambda: folder.megatrons_checkpoints() or folder.checkpoints_by_step())
+    if step not in by_step:
+        nearest = sorted(sorted(by_step, key=lambda saved: abs(saved - step))[:10])
+        raise ResumeError(
+            f"{folder.path} has no checkpoint of step {step}. The nearest steps that have one are {nearest}."
+        )
+    return folder.path / by_step[step].relative_to(world.broadcast_object(folder.path))
 
 
 def _stock_checkpoint_in(folder: RunFolder) -> StockCheckpoint | None:
@@ -112,15 +131,17 @@ def _say_load_is_unused(folder: RunFolder, own: Checkpoint, load: RunFolder, fin
                 f"{own.manifest.step}. To begin a new run with these weights, give it another directory (--save)."
             )
     elif folder.holds(load.path):
-        console.warning(f"{unused}. To go back to that checkpoint, keep load and give another directory (--save).")
+        console.warning(
+            f"{unused}. To go back to that checkpoint, give load_step (--ckpt-step), or another directory (--save)."
+        )
     else:
         console.note(f"Note: {unused}")
 
 
-def newest_whole(world: World, folder: RunFolder, console: Console) -> Checkpoint | None:
+def newest_whole(world: World, folder: RunFolder, console: Console, up_to: int | None = None) -> Checkpoint | None:
     """None if the folder has no checkpoints. If it has only damaged ones, that is an error."""
     complaints: dict[Path, str] = {}
-    for path in _candidates(world, folder):
+    for path in _candidates(world, folder, up_to):
         try:
             return Checkpoint(path, verified_manifest(world, path), tuple(complaints))
         except DamagedError as error:
@@ -132,13 +153,13 @@ def newest_whole(world: World, folder: RunFolder, console: Console) -> Checkpoin
     return None
 
 
-def _candidates(world: World, folder: RunFolder) -> list[Path]:
+def _candidates(world: World, folder: RunFolder, up_to: int | None) -> list[Path]:
     """The checkpoints that rank 0 sees, newest first. Another node may have the folder under another path."""
-    relative = world.from_rank_0(lambda: [path.relative_to(folder.path) for path in _checkpoints_in(folder)])
+    relative = world.from_rank_0(lambda: [path.relative_to(folder.path) for path in _checkpoints_in(folder, up_to)])
     return [folder.path / path for path in relative]
 
 
-def _checkpoints_in(folder: RunFolder) -> list[Path]:
+def _checkpoints_in(folder: RunFolder, up_to: int | None) -> list[Path]:
     if folder.is_megatrons():
         raise ResumeError(
             f"{folder.path} holds checkpoints of Megatron's own loop. To take that run over, load it (--load), and "
@@ -146,7 +167,7 @@ def _checkpoints_in(folder: RunFolder) -> list[Path]:
         )
     if folder.is_one_checkpoint():
         return [folder.path]
-    return folder.checkpoints()
+    return [path for step, path in folder.checkpoints_by_step().items() if up_to is None or step <= up_to]
 
 
 def verified_manifest(world: World, path: Path) -> Manifest:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from megatron_ext.loading.loaders import Loaders
@@ -17,7 +18,9 @@ from megatron_ext.mcore.schedule.calculator import Calculator
 from megatron_ext.mcore.schedule.schedulers import Scheduler
 from megatron_ext.parallel import World
 from megatron_ext.plan import Plan
+from megatron_ext.train.attribution import Attribution
 from megatron_ext.train.logger_group import LoggerGroup
+from megatron_ext.train.recovery import Recovery
 from megatron_ext.train.results import StepResult
 from megatron_ext.train.state import TrainingState
 from megatron_ext.train.stopping import watchdog
@@ -38,7 +41,10 @@ class Stepper:
         learning_rates: One for each optimizer.
         loggers: They hear of each step.
         data_changes: The positions at which other data begins.
+        attribution: Tells where a step's loss comes from.
+        spike_margin: How far at least a spike lies above the recent losses.
         norm_interval: The steps between measurements of the weights' norm; 0 for none.
+        recovery: Knows the steps that roll-backs skip. None without a run folder.
         is_updating: The optimizers are at work, or have failed at it. The state is then that of no step.
     """
 
@@ -52,7 +58,10 @@ class Stepper:
     learning_rates: Sequence[LearningRate]
     loggers: LoggerGroup
     data_changes: Sequence[int]
+    attribution: Attribution
+    spike_margin: float
     norm_interval: int
+    recovery: Recovery | None = None
     is_updating: bool = False
 
     def take_step(self) -> StepResult:
@@ -60,6 +69,7 @@ class Stepper:
         state = self.state
         data = self.loaders.train
         step = state.step + 1
+        start = state.consumed_samples
         started = time.perf_counter()
         waited_before = data.seconds_waited
         with watchdog(self.world):
@@ -73,13 +83,17 @@ class Stepper:
             state.rope.select(seq_length)
             seed_step(self.world, self.seed, step)
             chunks.set_training(state.chunks, True)
-            output = self.scheduler.forward_backward_step(data)
+            output = self.scheduler.forward_backward_step(data, by_sample=True)
+            loss = math.nan if output.loss is None else output.loss
+            batch_size = self.calculator.get_current_running_global_batch_size()
             self.is_updating = True
-            updates, metrics = optimizers.update(self.world, state.optimizers, state.policies, step)
+            self._notice_other_data(start, batch_size)
+            is_spike = bool(output.tokens) and state.health.is_spike(loss, self.spike_margin)
+            skip = self.recovery is not None and self.recovery.skips(step, is_spike)
+            updates, metrics = optimizers.update(self.world, state.optimizers, state.policies, step, rolled_back=skip)
             waited = data.seconds_waited - waited_before
             elapsed = time.perf_counter() - started
             seconds, longest_wait, memory = self.world.maximum([elapsed, waited, self._peak_memory()])
-        batch_size = self.calculator.get_current_running_global_batch_size()
         state.step = step
         state.consumed_samples += batch_size
         self.is_updating = False
@@ -87,11 +101,12 @@ class Stepper:
             metrics["params_norm"] = chunks.weight_norm(self.world, state.chunks)
         tokens_per_second = batch_size * seq_length / seconds
         tflops, mfu = self._speed(tokens_per_second, seq_length)
+        samples = np.asarray(output.samples)
         result = StepResult(
             step=step,
             consumed_samples=state.consumed_samples,
             batch_size=batch_size,
-            loss=math.nan if output.loss is None else output.loss,
+            loss=loss,
             grad_norm=math.hypot(*(update.grad_norm for update in updates.values())),
             lr=lr,
             skipped=next((update.skipped for update in updates.values() if update.skipped), None),
@@ -102,9 +117,11 @@ class Stepper:
             tflops_per_gpu=tflops,
             mfu=mfu,
             peak_memory_bytes=int(memory),
+            sources=self.attribution.by_source(samples, start, loss, output.tokens),
+            worst_samples=self.attribution.worst(samples, start) if is_spike else {},
         )
         if output.tokens:  # a batch that is masked throughout has no loss
-            self._judge(result)
+            self._judge(result, is_spike)
         self.loggers.log_step(result)
         return result
 
@@ -127,13 +144,16 @@ class Stepper:
             return torch.cuda.max_memory_allocated()
         return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
-    def _judge(self, result: StepResult) -> None:
+    def _notice_other_data(self, start: int, batch_size: int) -> None:
+        """The loss finds a new level in the step that has both kinds of data, and in the first with the new alone."""
+        if any(start - batch_size < position < start + batch_size for position in self.data_changes):
+            self.state.health.forget_level()
+
+    def _judge(self, result: StepResult, is_spike: bool) -> None:
         """Note what the step has shown of the run's health."""
         health = self.state.health
-        two_steps_back = result.consumed_samples - 2 * result.batch_size
-        if any(two_steps_back < position < result.consumed_samples for position in self.data_changes):
-            health.forget_level()  # in the step that has both kinds of data, and in the first with the new alone
         reasons = [update.skipped for update in result.updates.values()]
-        if any(reason != "listed" for reason in reasons):
+        if any(reason not in ("listed", "rolled-back") for reason in reasons):
             health.judge(result.step, result.loss, result.grad_norm)
+            health.follow(result.step, result.loss, is_spike)
             health.count(skipped=all(reasons))

@@ -20,12 +20,14 @@ from megatron_ext.mcore.optim.optimizer import MegatronOptimizer
 from megatron_ext.mcore.schedule.forward import ForwardStep
 from megatron_ext.parallel import World
 from megatron_ext.plan import Plan
+from megatron_ext.runfolder.health import LONGEST_SPIKE
 from megatron_ext.step.policy import StepPolicy, TooManySkipsError, by_name
 from megatron_ext.train import divergence
 from megatron_ext.train.checkpointer import Checkpointer
 from megatron_ext.train.console import Console
 from megatron_ext.train.evaluation import Evaluator, evaluate_sets
 from megatron_ext.train.loggers import Logger
+from megatron_ext.train.recovery import GivenUpError
 from megatron_ext.train.results import Evaluation, StepResult
 from megatron_ext.train.setup import Setup
 from megatron_ext.train.state import TrainingState
@@ -74,6 +76,13 @@ class Trainer:
         parallel_save: False has the first replica write all that the replicas share.
         eval_batch_size: The size of an evaluation's global batches, in place of the final batch size.
         rotary_bases: The rope base for some of the plan's sequence lengths, as in `{32768: 500000}`.
+        rollback_on_spike: At a spike, or a loss that is not finite, go back, and skip the steps at fault.
+        spike_steps: The steps in a row whose loss must be too high for that.
+        spike_margin: Too high is above the recent level by this much, and by six times the noise.
+        max_rollbacks: Fail once so many roll-backs have not cured one trouble.
+        load_step: Take the checkpoint of this step from `load`. Without another folder as `load`, go back to it in
+            `directory`, and set the later ones aside. The same job does so only once, so it can be restarted.
+        branch: The plan's blend holds only from the checkpoint of `load` on. Each source goes on from where it was.
     """
 
     world: World
@@ -110,6 +119,12 @@ class Trainer:
     parallel_save: bool = True
     eval_batch_size: int | None = None
     rotary_bases: Mapping[int, int] | None = None
+    rollback_on_spike: bool = False
+    spike_steps: int = 3
+    spike_margin: float = 0.3
+    max_rollbacks: int = 3
+    load_step: int | None = None
+    branch: bool = False
 
     def __post_init__(self) -> None:
         self._check_options()
@@ -118,6 +133,7 @@ class Trainer:
         self._stopper = Stopper(self.world)
         self._checkpointer: Checkpointer | None = None
         self._was_iterated = False
+        self._stop_reason = "the script"
         self._step_at_start: int | None = None
         # `_start` makes these two, once it is known where the run begins.
         self._stepper: Stepper
@@ -139,7 +155,7 @@ class Trainer:
         """Train until the plan ends or a stop is asked for. Leaving the loop by `break` saves nothing.
 
         Yields:
-            The result of each step, the same on every rank.
+            The result of each step, the same on every rank. After a roll-back, earlier steps come again.
 
         Raises:
             TrainingError: Too many steps were skipped, the run has ended on a loss that is not finite, or a checkpoint
@@ -194,8 +210,11 @@ class Trainer:
         self._was_iterated = True
         with ExitStack() as cleanup:
             self._start(cleanup)
+            cleanup.push(self._note_ending)
             try:
                 yield from self._steps()
+            except GivenUpError:
+                raise  # the weights are not worth a save
             except GeneratorExit:
                 self._warn_of_unsaved_steps()
                 raise
@@ -224,12 +243,27 @@ class Trainer:
             self._evaluator.catch_up(self.step, self._sets_due(), checkpointer.folder)
         while self.step < self.plan.steps and not self.stopped:
             result = self._stepper.take_step()
+            if self._rolls_back(result):
+                continue
             if checkpointer:
                 self._save_if_due(checkpointer)  # before the evaluation, which can fail or be cut off
             result.evaluations.update(self._evaluator.evaluate(self.step, self._sets_due()))
             yield result
             if self.step < self.plan.steps and not self.stopped:
                 self._stop_if_asked()
+
+    def _rolls_back(self, result: StepResult) -> bool:
+        recovery = self._stepper.recovery
+        rollback = recovery.decide(result) if recovery else None
+        if rollback is None:
+            return False
+        self._console.warning(
+            f"the loss was too high in steps {rollback.trouble[0]} to {rollback.trouble[1]}, so the run goes back to "
+            f"step {rollback.to_step}, and skips from step {rollback.first} until it is normal again (attempt "
+            f"{rollback.attempt}). The highest losses are in: {', '.join(rollback.documents) or 'unknown samples'}."
+        )
+        self.restore()
+        return True
 
     def _is_due(self, interval: int | None) -> bool:
         return interval is not None and self.step % interval == 0
@@ -248,7 +282,7 @@ class Trainer:
             checkpointer.wait()
         if self.step == self.plan.steps:
             self._save(checkpointer)
-        elif self._is_due(self.save_interval):
+        elif self._is_due(self.save_interval) or (self.rollback_on_spike and checkpointer.newest_step is None):
             self._save(checkpointer, background=self.async_save)
 
     def _save(self, checkpointer: Checkpointer, *, background: bool = False, prune: bool = True) -> None:
@@ -270,10 +304,21 @@ class Trainer:
             advice = divergence.way_back(checkpointer, health)
             raise TrainingError(f"the run has reached its last step, but {complaint}. {advice}")
         if checkpointer and checkpointer.has_spare and health.loss_is_usual:
+            checkpointer.rollback_reach = None
             checkpointer.prune(self.step)  # no step will follow to vouch for the newest
             checkpointer.wait()
         if signals.state.status is None:
             signals.state.status = signals.FINISHED  # the launcher takes its exit status from there
+
+    def _note_ending(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if self._checkpointer is None:
+            return
+        if isinstance(error, Exception):
+            self._checkpointer.note_ending("failed", f"{type(error).__name__}: {error!s:.500}")
+        elif error or self.stopped:
+            self._checkpointer.note_ending("stopped", self._stop_reason)
+        else:
+            self._checkpointer.note_ending("finished", None)
 
     def _stop_if_asked(self) -> None:
         stop = self._stopper.decide(self.exit_duration_in_mins)
@@ -296,6 +341,7 @@ class Trainer:
         if self._checkpointer:
             self.save()
         self.stopped = True
+        self._stop_reason = stop.reason
         signals.state.status = signals.STOPPED if stop.imposed else signals.FINISHED
         signals.state.resumable = self._checkpointer is not None
         self._console.info(f"Stopped by {stop.reason} after step {self.step}")
@@ -353,6 +399,16 @@ class Trainer:
                 local_path(getattr(self, name), name)
         if unused := (self.rotary_bases or {}).keys() - self.plan.data_by_seq_length.keys():
             raise ConfigError(f"there is a rope base for the sequence length {min(unused)}, which no stage has.")
+        whole("spike_steps", self.spike_steps, maximum=LONGEST_SPIKE)
+        whole("max_rollbacks", self.max_rollbacks)
+        if not self.spike_margin >= 0:
+            raise ConfigError(f"spike_margin must be at least 0, not {self.spike_margin}.")
+        if self.directory is None and self.rollback_on_spike:
+            raise ConfigError("rollback_on_spike needs a directory (--save), for the checkpoints to go back to.")
+        if self.load_step is not None and (whole("load_step", self.load_step) and not (self.load or self.directory)):
+            raise ConfigError("load_step needs the run folder that has this step: give load or directory.")
+        if self.branch and (self.load is None or self.finetune):
+            raise ConfigError("a branch goes on from its parent: give load (--load), and leave finetune out.")
         if self.finetune and self.load is None:
             raise ConfigError("finetune needs the weights to begin with: give load (--load).")
         if self.exit_duration_in_mins is not None and not self.exit_duration_in_mins > 0:

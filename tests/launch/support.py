@@ -35,7 +35,7 @@ def wait_for(condition, seconds=150):
 
 def steps_logged(folder="run"):
     path = Path(folder, "metrics.jsonl")
-    return path.read_text().count('"loss"') if path.exists() else 0
+    return path.read_text().count('"consumed_samples"') if path.exists() else 0
 
 
 class Launched:

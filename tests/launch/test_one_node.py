@@ -97,7 +97,7 @@ list(mx.Trainer(world, plan, model, mx.build_optimizer(model, lr=0.1), forward_s
 """
     )
     result = process("launch --cpu --nproc 2 s.py")
-    assert result.returncode == 1 and "in stuck_here" in result.stderr
+    assert result.returncode == 1 and "rank 1 is behind, and the job hung: it was stuck in stuck_here" in result.stderr
 
 
 def test_a_time_out_without_a_python_error_shows_the_stack_of_the_rank_that_hangs():

@@ -103,6 +103,9 @@ class MegatronOrder(Source):
         for number, rows in group_by(source_numbers):
             yield self._ranges_in_source(number, rows, source_positions[rows], by_document)
 
+    def source_numbers(self, positions: Ints) -> Ints:
+        return self._locate(positions)[0]
+
     def _locate(self, positions: Ints) -> tuple[Ints, Ints]:
         """The number of each position's source, and its position within that source."""
         blend = self._tables.blend

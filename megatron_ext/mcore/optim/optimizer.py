@@ -161,9 +161,16 @@ def _connect_loss_scale(chunks: Sequence[MegatronModule], optimizers: Mapping[st
 
 @torch.no_grad()
 def update(
-    world: World, optimizers: Mapping[str, MegatronOptimizer], policies: Mapping[str, StepPolicy], step: int
+    world: World,
+    optimizers: Mapping[str, MegatronOptimizer],
+    policies: Mapping[str, StepPolicy],
+    step: int,
+    *,
+    rolled_back: bool = False,
 ) -> tuple[dict[str, Update], dict[str, float]]:
     """Unscale the gradients, measure them, agree across ranks, then clip and step as each policy decides.
+
+    With `rolled_back`, the step is skipped, and the policies do not hear of it.
 
     Returns:
         What became of each optimizer's step, and the metrics that their settings ask for.
@@ -180,7 +187,10 @@ def update(
     counting = [each for each in optimizers.values() if members(each)[0].config.log_num_zeros_in_grad]
     metrics = {"num_zeros": float(sum(each.count_zeros() for each in counting))} if counting else {}
     # All decide before any steps: a policy may end the run, and must not leave it with half an update.
-    updates = {name: policies[name].decide(norm, step) for name, norm in zip(optimizers, norms, strict=True)}
+    updates = {
+        name: Update(norm, "rolled-back", 1.0) if rolled_back else policies[name].decide(norm, step)
+        for name, norm in zip(optimizers, norms, strict=True)
+    }
     for name, optimizer in optimizers.items():
         if not updates[name].skipped:
             _clip(optimizer, updates[name].clip_factor)

@@ -15,6 +15,7 @@ from megatron.core import num_microbatches_calculator, parallel_state, tensor_pa
 from megatron_ext import installs, parallel
 from megatron_ext.data.permutation import derive
 from megatron_ext.errors import ConfigError, whole
+from megatron_ext.launch import channel
 from megatron_ext.layout import Layout
 from megatron_ext.mcore import arguments
 from megatron_ext.mcore.runtime import backend, fake, workarounds
@@ -96,6 +97,8 @@ def initialize(
         timeout_minutes=timeout_minutes,
     )
     parallel.current = world
+    if channel.current:
+        channel.current.keep_sending(lambda: channel.Pulse(60 * timeout_minutes, parallel.collectives_begun()))
     _seed(seed, world.pipeline_rank)
     return world
 

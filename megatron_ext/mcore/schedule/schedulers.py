@@ -13,11 +13,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeAlias
 
+import numpy as np
 import torch
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
+from numpy.typing import NDArray
 
 from megatron_ext.errors import ConfigError, whole
 from megatron_ext.mcore.model import own
@@ -42,6 +44,7 @@ from megatron_ext.mcore.schedule.microbatches import (
     labels_of,
 )
 from megatron_ext.mcore.schedule.normalization import LossNormalizer
+from megatron_ext.mcore.schedule.sample_losses import SampleLosses
 from megatron_ext.parallel import World
 from megatron_ext.step.metric_sums import MetricSums, WeightedSum
 
@@ -59,6 +62,8 @@ class StepOutput:
         metrics: The mean of each metric of the loss function, and in training the auxiliary losses of an MoE model.
         outputs: With `return_output_label`, on the last stage: the output of each microbatch. Otherwise empty.
         labels: The labels that go with `outputs`; None for a microbatch that shows none.
+        samples: With `by_sample`: [2, global batch size], each sample's summed loss and then its tokens. It is all
+            zeros if microbatches have several samples, and the forward step does not put out each token's loss.
     """
 
     loss: float | None
@@ -66,6 +71,7 @@ class StepOutput:
     metrics: dict[str, float]
     outputs: list[torch.Tensor]
     labels: list[torch.Tensor | None]
+    samples: NDArray[np.float64] | None = None
 
 
 @dataclass(kw_only=True)
@@ -77,6 +83,7 @@ class _Step:
     return_loss: bool
     return_output_label: bool
     on_microbatch: MicrobatchHook | None
+    samples: SampleLosses | None
     outputs: list[torch.Tensor] = field(default_factory=list)
     labels: list[torch.Tensor | None] = field(default_factory=list)
 
@@ -167,6 +174,7 @@ class Scheduler:
         return_output_label: bool = False,
         on_microbatch: MicrobatchHook | None = None,
         num_microbatches: int | None = None,
+        by_sample: bool = False,
     ) -> StepOutput:
         """Run one global batch. Gradients start from zero and are left, reduced, in each parameter's `main_grad`.
 
@@ -179,6 +187,7 @@ class Scheduler:
             on_microbatch: Called with each microbatch's output and labels, on the last stage. With this, with
                 `return_output_label` or without `return_loss`, the default forward step puts out this rank's logits.
             num_microbatches: How many microbatches to run. By default, the registered calculator says.
+            by_sample: Also give the loss of each sample, in the order in which `build_loaders` deals them out.
 
         Returns:
             The loss, the token count and the metrics of the whole global batch.
@@ -202,11 +211,12 @@ class Scheduler:
             return_loss=return_loss,
             return_output_label=return_output_label,
             on_microbatch=on_microbatch,
+            samples=SampleLosses(self.world) if by_sample else None,
         )
 
         self._sums.clear()
         self._run_schedule(step, iterators, num_microbatches, forward_only)
-        totals = self._reduce_sums(normalizer, num_microbatches, forward_only)
+        totals = self._reduce_sums(step, num_microbatches, forward_only)
 
         summed_loss = totals.pop(LOSS, WeightedSum(0.0, 0.0))
         tokens = summed_loss.weight
@@ -215,7 +225,8 @@ class Scheduler:
         if return_loss:
             loss = summed_loss.mean
         metrics = {name: total.mean for name, total in totals.items()}
-        return StepOutput(loss, tokens, metrics, step.outputs, step.labels)
+        samples = np.reshape(self._sums.passengers, (2, -1)) if by_sample else None
+        return StepOutput(loss, tokens, metrics, step.outputs, step.labels, samples)
 
     def _checked_count(self, num_microbatches: int | None) -> int:
         """The given number of microbatches or else the calculator's, provided that the layout can run it."""
@@ -313,19 +324,19 @@ class Scheduler:
         zero_gradient_if_empty(output, result)
         if self._reports_loss:
             record_loss(self._sums, result)
+            if step.samples:
+                step.samples.add(output, batch, result)
         return step.normalizer.normalize(result)
 
-    def _reduce_sums(
-        self, normalizer: LossNormalizer, num_microbatches: int, forward_only: bool
-    ) -> dict[str, WeightedSum]:
+    def _reduce_sums(self, step: _Step, num_microbatches: int, forward_only: bool) -> dict[str, WeightedSum]:
         """The loss and the metrics, summed over all ranks and brought to the host."""
         if self.config.num_moe_experts:
             moe.record_auxiliary_losses(self.world, self._sums, num_microbatches)
         if self.config.mtp_num_layers and not forward_only:
             prediction.record_losses(self._sums, self.config.mtp_num_layers, num_microbatches)
-        normalizer.share_expectation(self._sums)  # its count of tokens travels with the sums, to save a collective
-        totals = self._sums.reduce()
-        normalizer.receive_expectation(totals)
+        step.normalizer.share_expectation(self._sums)  # its count of tokens travels along, to save a collective
+        totals = self._sums.reduce(step.samples.table(num_microbatches) if step.samples else None)
+        step.normalizer.receive_expectation(totals)
         if self.config.num_moe_experts:
             moe.drop_absent_losses(totals)
         return totals

@@ -1,0 +1,68 @@
+"""`journal.json`: what has happened to a run between its steps: the jobs, the roll-backs, and going back by hand."""
+
+import msgspec
+
+NAME = "journal.json"
+VERSION = 1
+
+
+class Rollback(msgspec.Struct, frozen=True, kw_only=True):
+    """A decision to skip some steps. It holds for every later job of the run.
+
+    Attributes:
+        to_step: That of the checkpoint to which the run went back.
+        trouble: The first and the last step whose loss was too high, when it did so.
+        first: The first step to skip.
+        last: The last one, so far.
+        is_open: The step after `last` is skipped too if its loss is still too high.
+        attempt: 1, or one more than that of the roll-back before, if that did not help.
+        documents: Those of the samples with the highest loss, in words.
+    """
+
+    to_step: int
+    trouble: tuple[int, int]
+    first: int
+    last: int
+    is_open: bool = True
+    attempt: int = 1
+    documents: tuple[str, ...] = ()
+
+
+class Job(msgspec.Struct, kw_only=True):
+    """One start of the run.
+
+    Attributes:
+        time: In seconds since the epoch.
+        host: That of rank 0.
+        ranks: How many it had.
+        step: The last step before it.
+        steps: Those of its plan.
+        tokens: Those of its plan.
+        ending: "finished", "stopped" or "failed". None while it runs, and if it was killed.
+        reason: Why it stopped or failed.
+    """
+
+    time: float
+    host: str
+    ranks: int
+    step: int
+    steps: int
+    tokens: int
+    ending: str | None = None
+    reason: str | None = None
+
+
+class Journal(msgspec.Struct, kw_only=True):
+    """All ranks have the same one.
+
+    Attributes:
+        jobs: In order.
+        rollbacks: In order.
+        going_back_to: The step to which a roll-back is on its way. Later checkpoints no longer count.
+        went_back: A digest of each job that went back by hand. Started again, such a job just resumes.
+    """
+
+    jobs: list[Job] = []
+    rollbacks: list[Rollback] = []
+    going_back_to: int | None = None
+    went_back: list[str] = []

@@ -1,0 +1,98 @@
+"""What `status` reports: how a run is doing, from its folder alone."""
+
+import socket
+import statistics
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Self
+
+from megatron_ext.runfolder import metrics
+from megatron_ext.runfolder.folder import RunFolder
+from megatron_ext.runfolder.history import History, Parent
+from megatron_ext.runfolder.journal import Job, Journal, Rollback
+
+_SPEED_STEPS = 20
+_FRESH_SECONDS = 120  # not every file system shows a lock to other nodes, and a log so fresh then stands for it
+
+
+@dataclass(frozen=True)
+class Status:
+    """The fields of `status --json`. What a folder does not tell is None.
+
+    Attributes:
+        state: "running", "finished", "stopped", "failed", or "dead" if its last job ended without a word.
+        alive: Whether that is "running".
+        reason: Why it stopped or failed.
+        step: The last one in the log.
+        steps: Those of the plan.
+        loss: Of that step.
+        seconds_since_step: Since the log was last written.
+        tokens_per_second: The median of the latest steps.
+        seconds_left: At that speed, without saves and evaluations.
+        checkpoint: The newest.
+        skipped: The number of steps, by reason.
+        rollbacks: In order.
+        restarts: The jobs after the first.
+        parent: The run that it went on from.
+    """
+
+    state: str
+    alive: bool
+    reason: str | None
+    step: int
+    steps: int | None
+    loss: float | None
+    seconds_since_step: float | None
+    tokens_per_second: float | None
+    seconds_left: float | None
+    checkpoint: str | None
+    skipped: dict[str, int]
+    rollbacks: list[Rollback]
+    restarts: int
+    parent: Parent | None
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> Self:
+        is_claimed = folder.is_claimed()  # first, as a job notes its end before it lets go
+        history = None if is_claimed and not folder.history_path.exists() else folder.read_history()
+        journal = folder.read_journal() or Journal()
+        job = journal.jobs[-1] if journal.jobs else None
+        rows = metrics.last_steps(folder.path, _SPEED_STEPS)
+        last = rows[-1] if rows else metrics.StepRow(job.step if job else 0)
+        age = time.time() - (folder.path / metrics.NAME).stat().st_mtime if rows else None
+        speeds = [row.tokens_per_second for row in rows if row.tokens_per_second]
+        speed = statistics.median(speeds) if speeds else None
+        state = "running" if is_claimed else _state_without_lock(job, age)
+        skipped = Counter(row.skipped for row in metrics.steps_with(folder.path, b'"skipped": "') if row.skipped)
+        return cls(
+            state=state,
+            alive=state == "running",
+            reason=job.reason if job and not is_claimed else None,
+            step=last.step,
+            steps=job.steps if job else None,
+            loss=last.loss,
+            seconds_since_step=age,
+            tokens_per_second=speed,
+            seconds_left=_seconds_left(job, history, last, speed),
+            checkpoint=next(map(str, folder.checkpoints()), None),
+            skipped=dict(skipped),
+            rollbacks=journal.rollbacks,
+            restarts=max(0, len(journal.jobs) - 1),
+            parent=history.parent if history else None,
+        )
+
+
+def _state_without_lock(job: Job | None, age: float | None) -> str:
+    if job is None:
+        return "stopped"  # release 0.1.0 and stock scripts do not say how
+    if job.ending:
+        return job.ending
+    is_elsewhere = job.host != socket.gethostname()
+    return "running" if is_elsewhere and age is not None and age < _FRESH_SECONDS else "dead"
+
+
+def _seconds_left(job: Job | None, history: History | None, last: metrics.StepRow, speed: float | None) -> float | None:
+    if not (job and history and speed and last.consumed_samples):
+        return None
+    return max(0, job.tokens - history.plan.lengths.tokens_after(last.consumed_samples)) / speed

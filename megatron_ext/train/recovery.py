@@ -1,0 +1,126 @@
+"""`Recovery`: when a run goes back to a checkpoint by itself, and which steps it then skips.
+
+A spike has one of two causes. Its steps may hold bad data. Then the restored weights find their loss too high as
+well, so the run skips on for as long as that lasts. Or an update has ruined the weights, which shows only a step
+later, so the skipping begins before the spike: one step before it, and more with each further attempt.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from megatron_ext.errors import TrainingError
+from megatron_ext.parallel import shared
+from megatron_ext.plan import Plan
+from megatron_ext.runfolder.journal import Rollback
+from megatron_ext.train.checkpointer import Checkpointer
+from megatron_ext.train.results import StepResult
+
+LEADS = (1, 8, 32)
+"""The steps before a spike that are skipped, at each attempt."""
+
+_FURTHER_STEPS = 32  # the most that a first attempt skips after the spike; each further one has four times as many
+_RELAPSE_STEPS = 10  # a spike so soon after the skipped steps is the same trouble
+_DOCUMENTS_NAMED = 8
+
+
+@dataclass
+class Recovery:
+    """All ranks see the same losses, and so decide alike. All methods are collectives.
+
+    Attributes:
+        checkpointer: It has the folder, and the journal with all decisions.
+        plan: To find the documents of a spike.
+        is_on: Whether to make new roll-backs. Those that are stored hold in any case.
+        patience: The steps in a row that make a spike one to act on.
+        most_attempts: At one trouble.
+    """
+
+    checkpointer: Checkpointer
+    plan: Plan
+    is_on: bool
+    patience: int
+    most_attempts: int
+    _has_not_helped: bool = False
+    _worst: dict[int, float] = field(default_factory=dict)  # the samples of the present spike
+
+    @property
+    def _rollbacks(self) -> list[Rollback]:
+        return self.checkpointer.journal.rollbacks
+
+    def skips(self, step: int, is_spike: bool) -> bool:
+        """Between a step's loss and its update: whether that update is to be left out."""
+        if any(each.first <= step <= each.last for each in self._rollbacks):
+            return True
+        if not self._rollbacks or not self._rollbacks[-1].is_open or step != self._rollbacks[-1].last + 1:
+            return False
+        latest = self._rollbacks[-1]
+        is_too_long = step - latest.trouble[1] > _FURTHER_STEPS * 4 ** (latest.attempt - 1)
+        if is_spike and is_too_long and self.is_on:
+            self._has_not_helped = True
+            return True
+        goes_on = is_spike and not is_too_long
+        self._rollbacks[-1] = replace(latest, last=step) if goes_on else replace(latest, is_open=False)
+        self.checkpointer.store_journal()
+        return goes_on
+
+    def decide(self, result: StepResult) -> Rollback | None:
+        """After a step: store a roll-back if one is due, and return it. The caller carries it out."""
+        health = self.checkpointer.state.health
+        self._worst = self._worst | result.worst_samples if health.spike_start else {}
+        if self._has_not_helped:
+            self._has_not_helped = False
+            return self._roll_back(*self._rollbacks[-1].trouble)
+        if not self.is_on or health.spike_start is None:
+            return None
+        if health.spike_steps >= self.patience or not health.loss_is_finite:
+            return self._roll_back(health.spike_start, result.step)
+        return None
+
+    def _roll_back(self, first: int, last: int) -> Rollback:
+        checkpointer = self.checkpointer
+        checkpointer.wait()
+        attempt = 1
+        trouble = f"the loss was far above its level, or not finite, in steps {first} to {last}"
+        earlier = self._rollbacks[-1] if self._rollbacks else None
+        if earlier and earlier.first <= first <= earlier.last + _RELAPSE_STEPS:
+            attempt = earlier.attempt + 1
+            first = min(first, earlier.trouble[0])
+        if attempt > self.most_attempts:
+            raise _giving_up(f"{trouble}, and {self.most_attempts} roll-backs have not cured that (--max-rollbacks).")
+        saved = checkpointer.world.from_rank_0(lambda: list(checkpointer.folder.checkpoints_by_step()))
+        if not saved or min(saved) >= first:
+            raise _giving_up(f"{trouble}, and there is no checkpoint from before that to roll back to.")
+        first_skipped = max(first - LEADS[min(attempt, len(LEADS)) - 1], min(saved) + 1)
+        rollback = Rollback(
+            to_step=max(step for step in saved if step < first_skipped),
+            trouble=(first, last),
+            first=first_skipped,
+            last=last,
+            attempt=attempt,
+            documents=checkpointer.world.from_rank_0(self._documents),
+        )
+        if earlier and earlier.is_open:  # what it skipped after its spike was skipped under ruined weights
+            self._rollbacks[-1] = replace(earlier, last=earlier.trouble[1], is_open=False)
+        self._rollbacks.append(rollback)
+        checkpointer.journal.going_back_to = rollback.to_step
+        checkpointer.store_journal()
+        return rollback
+
+    def _documents(self) -> tuple[str, ...]:
+        names: list[str] = []
+        by_loss = sorted(self._worst, key=lambda at: -math.inf if math.isnan(self._worst[at]) else -self._worst[at])
+        for position in by_loss[:_DOCUMENTS_NAMED]:
+            (spans,) = self.plan.data_by_seq_length[self.plan.seq_lengths.length_at(position)].documents([position])
+            longest = max(spans, key=lambda span: span.stop - span.start)
+            names.append(f"{longest.source} document {longest.document}")
+        return tuple(dict.fromkeys(names))
+
+
+class GivenUpError(TrainingError):
+    """Rolling back cannot save the run."""
+
+
+def _giving_up(finding: str) -> Exception:
+    return shared(GivenUpError(f"{finding} Lower the learning rate, or look at those steps with `megatron-ext trace`."))
