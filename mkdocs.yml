@@ -13,8 +13,11 @@ nav:
   - Prepare data:
       - corpora.md
       - data.md
+      - later_stages.md
+      - buckets.md
   - Train:
       - training.md
+      - recovery.md
       - weights.md
       - flags.md
       - rehearsal.md

@@ -18,7 +18,7 @@ from tests.helpers import ROOT
 PINNED = ROOT / "tests/fixtures/public_api.txt"
 RESULTS = (StepResult, Evaluation, StepOutput, TrainStepResult, Update, Summary, Span, Loaders, mx.World, mx.Plan)
 MEMBERS = {
-    "Corpus": "split select sequences close num_tokens prefix dtype eod_token tokenizer",
+    "Corpus": "split select sequences loss_mask has_loss_mask close num_tokens prefix dtype eod_token tokenizer",
     "CorpusWriter": "add add_sequences close abort",
     "GPTDataset": "take documents",
     "Blend": "take locate documents counts",

@@ -9,7 +9,7 @@ import copy
 import itertools
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Self, get_args
 
@@ -26,10 +26,10 @@ from megatron_ext.data.masks import Masks, Packing
 from megatron_ext.data.packing import Packs
 from megatron_ext.data.permutation import ORDER_VERSION, derive, permute
 from megatron_ext.data.source import Source, TokenRanges
-from megatron_ext.data.stages import Stage
+from megatron_ext.data.stages import Lanes, Stage, touching
 from megatron_ext.data.stream import DocumentStream, Pieces
 from megatron_ext.errors import ConfigError, CorpusError, one_of, whole
-from megatron_ext.units import round_up
+from megatron_ext.units import divide_up
 
 SHUFFLES: tuple[Shuffle, ...] = get_args(Shuffle)
 _SAMPLES_AT_ONCE = 128  # located together: their blocks of documents stay within the processor's cache
@@ -168,7 +168,8 @@ class GPTDataset(Source):
                 for pieces in self.packs(self.seq_length).cut(samples, self._dealing_key(epoch)):
                     yield self._ranges_of(pieces, rows)
                 continue
-            first_tokens = samples * self.seq_length + self._first_cut(stage, epoch)
+            lanes = self._lanes(stage, epoch)
+            first_tokens = lanes.first_tokens(samples) if lanes else samples * self.seq_length
             if self._shuffles_documents:
                 for start in range(0, len(rows), _SAMPLES_AT_ONCE):
                     some = slice(start, start + _SAMPLES_AT_ONCE)
@@ -245,10 +246,9 @@ class GPTDataset(Source):
             if self._shuffles_documents
             else offset - self.corpus.token_range.start
         )
-        start -= self._first_cut(stage, epoch)
-        count = stage.samples_in(epoch) if self._has_windows else stage.epoch_samples
-        first = max(start - 1, 0) // stage.seq_length  # a sample's first token is also the last one's label
-        return np.arange(first, min((start + length - 1) // stage.seq_length + 1, count))
+        if lanes := self._lanes(stage, epoch):
+            return lanes.samples_touching(start, start + length)
+        return touching(start, start + length, stage.seq_length, stage.epoch_samples)
 
     # Other lengths.
 
@@ -274,7 +274,7 @@ class GPTDataset(Source):
     def _stages(self) -> list[Stage]:
         table = self._lengths or ((0, self.seq_length),)
         samples = self.samples_in_epoch(table[0][1])
-        stages = [Stage(0, table[0][1], samples, first_epoch=0, first_token=0, first_samples=samples)]
+        stages = [Stage(0, table[0][1], samples, first_epoch=0, first_samples=samples)]
         for start, seq_length in itertools.islice(table, 1, None):
             stages.append(self._following(stages[-1], start, seq_length))
         return stages
@@ -283,18 +283,18 @@ class GPTDataset(Source):
         """The stage that takes over from `before` at the position `start`."""
         epoch, place = (int(each[0]) for each in before.locate(np.array([start])))
         samples = self.samples_in_epoch(seq_length)
+        next_epoch = Stage(start, seq_length, samples, epoch + 1, samples)
+        done = before.skipped_in(epoch) + place
+        if not done:
+            return replace(next_epoch, first_epoch=epoch)
         if self.masks.whole_documents:  # another length is another packing, of all documents
-            return Stage(start, seq_length, samples, epoch + (place > 0), 0, samples, place / before.epoch_samples)
-        seen = 0.0
-        if self._has_windows:
-            token = before.first_token_in(epoch) + round_up(place, before.window) * before.seq_length
-        else:
-            token = round_up(before.first_token_in(epoch) + place * before.seq_length, seq_length)
-            seen = 0.0 if self.shuffle == "none" else token / self.corpus.num_tokens
-        left = (self.corpus.num_tokens - 1 - token) // seq_length
-        if left <= 0:
-            return Stage(start, seq_length, samples, epoch + 1, 0, samples)
-        return Stage(start, seq_length, samples, epoch, token, left, seen)
+            return replace(next_epoch, seen=done / before.epoch_samples)
+        if lanes := self._lanes(before, epoch):
+            rest = lanes.after(place, seq_length)
+            return Stage(start, seq_length, samples, epoch, rest.samples, rest) if rest else next_epoch
+        left = samples - divide_up(done * before.seq_length, seq_length)
+        seen = 0.0 if self.shuffle == "none" else done / before.epoch_samples
+        return Stage(start, seq_length, samples, epoch, left, seen=seen) if left > 0 else next_epoch
 
     # The shuffles.
 
@@ -302,13 +302,11 @@ class GPTDataset(Source):
     def _shuffles_documents(self) -> bool:
         return self.shuffle in ("documents", "tokens")
 
-    @property
-    def _has_windows(self) -> bool:
-        return self.shuffle == "tokens" and not self.masks.whole_documents
-
-    def _first_cut(self, stage: Stage, epoch: int) -> int:
-        """The token of the stream at which sample 0 begins."""
-        return stage.first_token_in(epoch) if self._has_windows else 0
+    def _lanes(self, stage: Stage, epoch: int) -> Lanes | None:
+        """Only a stream in the order "tokens" has them."""
+        if self.shuffle != "tokens" or self.masks.whole_documents:
+            return None
+        return stage.lanes_in(epoch, self.corpus.num_tokens - 1)
 
     @cached_property
     def _key(self) -> int:
@@ -324,9 +322,9 @@ class GPTDataset(Source):
 
     def _shuffle_samples(self, numbers: Ints, stage: Stage, epoch: int, inverse: bool = False) -> Ints:
         """From a stage's places in an epoch to samples, or with `inverse` the other way. A negative place is none."""
-        if self._has_windows:
-            return stage.shuffle_in_windows(numbers, epoch, derive(self._key, epoch, _SAMPLE_SHUFFLE), inverse)
-        skipped = stage.epoch_samples - stage.samples_in(epoch)
+        if lanes := self._lanes(stage, epoch):
+            return lanes.shuffle(numbers, derive(self._key, epoch, _SAMPLE_SHUFFLE), inverse)
+        skipped = stage.skipped_in(epoch)
         if not inverse:
             numbers = numbers + skipped
         if self.shuffle != "none":
@@ -340,7 +338,7 @@ class GPTDataset(Source):
         """An epoch's shuffled documents. Making them takes a pass over the lengths, so the latest are kept."""
         stream = self._streams.get(epoch)
         if stream is None:
-            stream = DocumentStream(self.corpus, derive(self._key, epoch, _DOCUMENT_SHUFFLE), self._has_windows)
+            stream = DocumentStream(self.corpus, derive(self._key, epoch, _DOCUMENT_SHUFFLE), self.shuffle == "tokens")
             latest = [*self._streams.items(), (epoch, stream)][-_STREAMS_KEPT:]
             self._streams = dict(latest)  # replaced whole, so that several threads may read
         return stream

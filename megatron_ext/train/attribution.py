@@ -1,15 +1,18 @@
 """From the losses of a step's samples to those of its sources, and to the samples that stand out."""
 
 import math
+from collections import defaultdict
 
 import numpy as np
 from numpy.typing import NDArray
 
+from megatron_ext.data.arrays import as_positions
 from megatron_ext.data.source import Source
 from megatron_ext.step.metric_sums import mean
 from megatron_ext.train.results import SourceLoss
 
 _WORST_SAMPLES = 16
+_LOCATED_AT_ONCE = 4096  # positions; a few take nearly as long
 _TOLERANCE = 1e-2  # far above the rounding of a sum in 16 bits
 
 
@@ -19,20 +22,33 @@ class Attribution:
     def __init__(self, data: Source) -> None:
         self._data = data
         self._names = list(data.corpora())
+        self._located = range(0)  # the positions whose sources are at hand
+        self._numbers: list[int] = []
 
     def by_source(self, samples: NDArray[np.float64], start: int, loss: float, tokens: float) -> dict[str, SourceLoss]:
         """Empty if the samples do not add up to the step's `loss`, as under some loss functions of the user's."""
         if len(self._names) == 1:
             return {self._names[0]: SourceLoss(loss, round(tokens))}
-        summed, counted = samples.sum(1).tolist()
-        if counted != tokens or (math.isfinite(loss) and not math.isclose(summed, loss * tokens, rel_tol=_TOLERANCE)):
+        losses: defaultdict[int, float] = defaultdict(float)
+        counts: defaultdict[int, float] = defaultdict(float)
+        for number, summed, counted in zip(self._sources_of(start, samples.shape[1]), *samples.tolist(), strict=True):
+            losses[number] += summed
+            counts[number] += counted
+        adds_up = not math.isfinite(loss) or math.isclose(sum(losses.values()), loss * tokens, rel_tol=_TOLERANCE)
+        if sum(counts.values()) != tokens or not adds_up:
             return {}
-        numbers = self._data.source_numbers(np.arange(start, start + samples.shape[1]))
-        losses, counts = (np.bincount(numbers, row).tolist() for row in samples)
         return {
-            self._names[number]: SourceLoss(mean(losses[number], counts[number]), round(counts[number]))
-            for number in sorted(set(numbers.tolist()))
+            self._names[each]: SourceLoss(mean(losses[each], counts[each]), round(counts[each]))
+            for each in sorted(counts)
         }
+
+    def _sources_of(self, start: int, count: int) -> list[int]:
+        if start not in self._located or start + count > self._located.stop:
+            stop = start + max(count, _LOCATED_AT_ONCE)
+            self._located = range(start, min(stop, self._data.limit or stop))
+            self._numbers = self._data.source_numbers(as_positions(self._located)).tolist()
+        first = start - self._located.start
+        return self._numbers[first : first + count]
 
     def worst(self, samples: NDArray[np.float64], start: int) -> dict[int, float]:
         """The mean loss by position, highest first. NaN counts as the highest."""

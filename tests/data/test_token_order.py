@@ -8,8 +8,11 @@ import pytest
 
 import megatron_ext as mx
 from megatron_ext.data.mixture import ShuffledMixture
+from megatron_ext.data.stages import Lanes
+from megatron_ext.files import digest_of
 from tests.helpers import counting_corpus
 
+PINNED = ["c41f393065036705d0d3e6ddd603907a", "b9dd160a0232e9e0b233dc1d3e154756"]
 STAGES = {"0 tokens": 64, "400K tokens": 256}
 
 
@@ -139,3 +142,39 @@ def test_batch_sizes_in_tokens_follow_the_lengths():
 def test_bad_stages(stages, cause):
     with pytest.raises(mx.ConfigError, match=cause):
         mx.Plan(mx.GPTDataset(corpus_of("c", 50), 8), mx.BatchSchedule.constant(8), "20 steps", seq_length=stages)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_many_lanes_hold_each_label_once_and_can_be_searched(seed, monkeypatch):
+    monkeypatch.setattr("megatron_ext.data.stages._SAMPLES_PER_LANE", 40 + seed)
+    rng = np.random.default_rng(seed)
+    corpus = corpus_of("c", 60 + seed, 300)
+    lengths = {"0 steps": 4, f"{rng.integers(1, 150)} steps": int(rng.integers(5, 12)), "160 steps": 3}
+    plan = mx.Plan(mx.GPTDataset(corpus, 4), mx.BatchSchedule.constant(5), "1.2 epochs", seq_length=lengths)
+    labels = np.concatenate([batch[:, 1:] for batch in all_steps(plan)], None)
+    assert np.bincount(labels[: int(0.85 * corpus.num_tokens)]).max() == 1
+    held = [{span.document for spans in plan.documents(step) for span in spans} for step in range(1, plan.steps + 1)]
+    for document in range(len(corpus)):
+        assert plan.steps_with("c", document) == [step for step, each in enumerate(held, 1) if document in each]
+
+
+def test_a_length_up_to_32_times_as_long_leaves_out_under_a_hundredth():
+    for rng in map(np.random.default_rng, range(2000)):
+        length = int(rng.integers(1, 9000))
+        lanes = Lanes.of_epoch(int(10 ** rng.uniform(4, 9)) * length + int(rng.integers(length)), length)
+        read = int(rng.integers(lanes.samples))
+        longer = int(rng.integers(1, 32 * length + 1))
+        rest = lanes.after(read, longer)
+        assert lanes.samples == lanes.labels // length
+        assert read * length + (rest.samples * longer if rest else 0) >= 0.99 * lanes.labels
+
+
+def test_the_order_is_pinned():
+    """Runs depend on it."""
+    sources = {name: mx.GPTDataset(corpus_of(name, n), 8) for name, n in (("a", 5000), ("b", 300))}
+    sources["c"] = mx.GPTDataset(sources["b"].corpus, 8, seed=1, packing="best-fit")
+    digests = []
+    for data in (mx.Blend({name: sources[name] for name in "ab"}, {"a": 3, "b": 2}), sources["c"]):
+        plan = mx.Plan(data, mx.BatchSchedule.constant(8), "9000 steps", seq_length={"0 steps": 8, "50 steps": 24})
+        digests.append(digest_of([plan.take(step).tolist() for step in (1, 50, 51, 9000)]))
+    assert digests == PINNED

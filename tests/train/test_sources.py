@@ -34,7 +34,7 @@ def test_source_losses_add_up_and_are_those_of_one_process_on_any_layout(corpus)
         "tp-pp": "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --micro-batch-size 2",
         "dp": "--micro-batch-size 2",
         "interleaved": "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1",
-        "cp": "--context-parallel-size 2 --micro-batch-size 2",
+        "cp": "--context-parallel-size 4",
     }
     for name, flags in layouts.items():
         pretrain(4, data, name, flags, base=JOB)

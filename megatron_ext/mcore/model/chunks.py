@@ -24,6 +24,8 @@ Chunk: TypeAlias = MegatronModule
 Model: TypeAlias = Chunk | Sequence[Chunk]
 """What users pass as a model: the chunks, or the only one."""
 
+_WRAPPERS = (DistributedDataParallel, Float16Module)
+
 
 def as_list(model: Model) -> list[Chunk]:
     if isinstance(model, list | tuple):
@@ -33,7 +35,7 @@ def as_list(model: Model) -> list[Chunk]:
 
 def unwrap(chunk: Chunk) -> Chunk:
     """The model itself, without the wrappers for data parallelism and 16-bit floats."""
-    while isinstance(chunk, DistributedDataParallel | Float16Module):
+    while isinstance(chunk, _WRAPPERS):
         chunk = chunk.module
     return chunk
 

@@ -15,19 +15,20 @@ class SampleLosses:
     """Collects the microbatches of one step, in their order, on a rank that reports the loss."""
 
     world: World
-    _losses: list[torch.Tensor] = field(default_factory=list)
-    _tokens: list[torch.Tensor] = field(default_factory=list)
+    _losses: list[torch.Tensor] = field(default_factory=list)  # [samples, tokens] each, or with one sample its mean
+    _weights: list[torch.Tensor] = field(default_factory=list)
 
     def add(self, output: torch.Tensor, batch: Microbatch, result: LossResult) -> None:
-        """A microbatch of several samples can be taken apart only if `output` is the loss of each token."""
+        """A microbatch of several samples can be taken apart only if `output` is each token's loss, at one length."""
         mask = batch.get("loss_mask") if isinstance(batch, Mapping) else None
-        if self.world.layout.micro_batch_size == 1:
-            tokens = torch.as_tensor(result.tokens, device=self.world.device).detach().reshape(1).float()
-            self._tokens.append(tokens)
-            self._losses.append(torch.where(tokens > 0, result.summed_loss().detach().float(), 0))
-        elif mask is not None and output.shape == mask.shape and len(mask) == self.world.layout.micro_batch_size:
-            self._tokens.append(mask.sum(1))
-            self._losses.append(torch.linalg.vecdot(output.detach().float(), mask.float()))
+        size = self.world.layout.micro_batch_size
+        if size == 1:
+            tokens = torch.as_tensor(result.tokens).to(self.world.device, non_blocking=True).reshape(1, 1)
+            self._losses.append(torch.where(tokens > 0, result.summed_loss().detach() / tokens, 0))
+            self._weights.append(tokens)
+        elif mask is not None and output.shape == mask.shape == (size, (self._weights or [mask])[0].shape[-1]):
+            self._losses.append(output.detach())
+            self._weights.append(mask)
 
     def table(self, num_microbatches: int) -> torch.Tensor:
         """The summed loss of each sample of the global batch, and then its tokens. Other ranks' samples have zeros."""
@@ -35,5 +36,7 @@ class SampleLosses:
         shape = (2, num_microbatches, world.data_size, world.layout.micro_batch_size)
         table = torch.zeros(shape, dtype=torch.float64, device=world.device)
         if len(self._losses) == num_microbatches:
-            table[:, :, world.data_rank] = torch.stack([*self._losses, *self._tokens]).view(2, num_microbatches, -1)
+            both = torch.stack([*self._losses, *self._weights]).float().unflatten(0, (2, -1))
+            both[0] *= both[1]
+            table[:, :, world.data_rank] = both.sum(-1)
         return table.view(-1)
