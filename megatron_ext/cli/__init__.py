@@ -59,13 +59,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         _prepare_to_preprocess()
     if command in ("preprocess", "rehearse"):  # much of their time goes to imports, which collections slow down
         gc.set_threshold(100_000)
-    return guarded(lambda: _module_of(command).run(parse(command, arguments)))
+    return guarded(lambda: run_command(command, arguments))
 
 
 def _prepare_to_preprocess() -> None:
     """Before its imports. It has no use for NumPy's threads, and without any it can fork."""
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     atexit.register(gc.freeze)  # spares the collections at the exit
+
+
+def run_command(command: str, words: Sequence[str]) -> Any:
+    """Returns its exit status, or None for success."""
+    return _module_of(command).run(parse(command, words))
 
 
 def parse(command: str, words: Sequence[str]) -> Any:

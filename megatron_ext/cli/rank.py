@@ -7,7 +7,7 @@ import os
 import runpy
 import sys
 
-from megatron_ext.cli import parse, status_of
+from megatron_ext.cli import run_command, status_of
 from megatron_ext.launch.entry import run_rank
 from megatron_ext.launch.torchrun import EVALUATE, RECIPE
 
@@ -16,24 +16,10 @@ def main() -> None:
     """Run the script or the recipe that the command line names, as one rank."""
     mode, script, *arguments = sys.argv[1:]
     sys.argv = [script, *arguments]
-    if script == RECIPE:
-        run_rank(lambda: _run_recipe(arguments), script, status_of)
-    elif script == EVALUATE:
-        run_rank(lambda: _run_evaluation(arguments), script, status_of)
+    if script in (RECIPE, EVALUATE):
+        run_rank(lambda: run_command(script, arguments), script, status_of)
     else:
         run_rank(lambda: _run_script(script, mode), script, status_of)
-
-
-def _run_recipe(arguments: list[str]) -> None:
-    from megatron_ext.cli import pretrain
-
-    pretrain.run(parse(RECIPE, arguments))
-
-
-def _run_evaluation(arguments: list[str]) -> None:
-    from megatron_ext.cli import evaluate
-
-    evaluate.run(parse(EVALUATE, arguments))
 
 
 def _run_script(script: str, mode: str) -> None:

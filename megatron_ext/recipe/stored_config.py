@@ -30,6 +30,8 @@ def resolved(options: PretrainOptions, plan: Plan) -> PretrainOptions:
         load=_absolute(options.trainer.load),
         tensorboard_dir=_absolute(options.trainer.tensorboard_dir),
     )
+    if trainer.load in (None, trainer.directory):
+        trainer = replace(trainer, load_step=None)  # the file is for going on, and not for going back again
     translated = replace(options.translated, vocab_size=vocab_size(options, plan))
     tokenizer = replace(
         options.tokenizer,

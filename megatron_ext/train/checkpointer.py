@@ -61,7 +61,7 @@ class Checkpointer:
         state: What is saved and restored.
         history: What the run has consumed.
         journal: What has happened to it.
-        corpora: Those of the training data.
+        corpora: Those of the training data, but for those in buckets, of which each read is checked.
         tokenizer: Their tokenizer, if it is known.
         console: For messages.
         keep: How many checkpoints pruning leaves. None keeps all.
@@ -134,7 +134,7 @@ class Checkpointer:
                 self.folder.set_aside(checkpoint, "damaged")
             for step, checkpoint in self.folder.checkpoints_by_step().items():
                 if step > own.manifest.step:
-                    self.folder.set_aside(checkpoint, "abandoned")
+                    self.console.note(f"Set aside as {self.folder.set_aside(checkpoint, 'abandoned')}")
             return
         saves.check_none_lost(self.folder)
         if moved := self.folder.clear_for_new_run():

@@ -90,6 +90,8 @@ class Recovery:
         if attempt > self.most_attempts:
             raise _giving_up(f"{trouble}, and {self.most_attempts} roll-backs have not cured that (--max-rollbacks).")
         saved = checkpointer.world.from_rank_0(lambda: list(checkpointer.folder.checkpoints_by_step()))
+        earliest = self._earliest_replay(saved, first)
+        saved = [step for step in saved if step >= earliest]
         if not saved or min(saved) >= first:
             raise _giving_up(f"{trouble}, and there is no checkpoint from before that to roll back to.")
         first_skipped = max(first - LEADS[min(attempt, len(LEADS)) - 1], min(saved) + 1)
@@ -107,6 +109,13 @@ class Recovery:
         checkpointer.journal.going_back_to = rollback.to_step
         checkpointer.store_journal()
         return rollback
+
+    def _earliest_replay(self, saved: list[int], first: int) -> int:
+        """A job that resumed with other data, or with another length and rope, cannot repeat the steps before that."""
+        history = self.checkpointer.history
+        other_data = [self.plan.batch.steps_in(each.until) for each in history.earlier_data]
+        other_length = [self.plan.batch.steps_in(start) for start, _ in history.plan.seq_lengths]
+        return max([0, *other_data, *(step for step in other_length if step in saved and step < first)])
 
     def _documents(self) -> tuple[str, ...]:
         names: list[str] = []

@@ -1,8 +1,6 @@
 """From a Trainer's options to a run that is ready for its next step. A refused job changes none of the run's files."""
 
 import math
-import socket
-import time
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
@@ -10,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from megatron_ext.buckets.urls import is_url
 from megatron_ext.errors import ConfigError, ResumeError
-from megatron_ext.files import digest_of
 from megatron_ext.loading.loaders import Loaders, build_loaders
 from megatron_ext.mcore.model import chunks
 from megatron_ext.mcore.model.architecture import architecture_of
@@ -23,12 +21,12 @@ from megatron_ext.mcore.schedule.schedulers import PipelineScheduler
 from megatron_ext.plan import Plan
 from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.runfolder.history import History, Parent
-from megatron_ext.runfolder.journal import Job, Journal
 from megatron_ext.runfolder.manifest import Manifest, Rates
 from megatron_ext.train import agreement, finetune, takeover
 from megatron_ext.train.attribution import Attribution
 from megatron_ext.train.checkpointer import Checkpointer
 from megatron_ext.train.console import Console
+from megatron_ext.train.journal import JournalAtStart
 from megatron_ext.train.logger_group import LoggerGroup
 from megatron_ext.train.loggers import built_in_loggers
 from megatron_ext.train.recovery import LEADS, Recovery
@@ -40,7 +38,6 @@ from megatron_ext.train.start import (
     StockWeights,
     TakeOver,
     WeightsOnly,
-    checkpoint_of_step,
     starting_point,
 )
 from megatron_ext.train.state import TrainingState
@@ -86,7 +83,8 @@ class Setup:
         self._check_agreement(folder)
 
         # Find where it begins, and load that.
-        start, journal = self._starting_point(folder)
+        journal = JournalAtStart(options, self._state, folder) if folder else None
+        start = self._starting_point(folder, journal)
         plan, history = self._history(start, folder)
         plan = history.applied_to(plan)
         self._check_what_is_left(plan, start)
@@ -99,15 +97,15 @@ class Setup:
 
         # Nothing can refuse the job any more, so write to its folder.
         checkpointer = None
-        if folder:
-            corpora = list(plan.data.corpora().values())
+        if folder and journal:
+            corpora = [corpus for corpus in plan.data.corpora().values() if not is_url(corpus.prefix)]
             tokenizer = finetune.tokenizer_of(plan)
             checkpointer = Checkpointer(
                 self._world,
                 folder,
                 self._state,
                 history,
-                self._journal_of_this_job(journal, start, folder, plan),
+                journal.with_this_job(start, plan),
                 corpora,
                 tokenizer,
                 self._console,
@@ -130,7 +128,8 @@ class Setup:
     def load_starting_weights(self) -> None:
         """Give the model the weights that the run will begin with, and change nothing else of it. A collective."""
         options = self._options
-        start, _ = self._starting_point(None if options.directory is None else RunFolder(options.directory))
+        folder = None if options.directory is None else RunFolder(options.directory)
+        start = self._starting_point(folder, JournalAtStart(options, self._state, folder) if folder else None)
         if isinstance(start, Resume):
             manifest = start.checkpoint.manifest
             self._state.rope.select(manifest.history.plan.lengths.length_at(max(0, manifest.consumed_samples - 1)))
@@ -139,52 +138,11 @@ class Setup:
         elif isinstance(start, TakeOver | StockWeights):
             takeover.restore_weights(self._world, self._state, start.stock, new_run=True)
 
-    def _starting_point(self, folder: RunFolder | None) -> tuple[StartingPoint, Journal | None]:
-        """With the folder's journal, which says how far back the run is going."""
+    def _starting_point(self, folder: RunFolder | None, journal: JournalAtStart | None) -> StartingPoint:
         options = self._options
         load = None if options.load is None else RunFolder(options.load)
-        journal = self._world.from_rank_0(folder.read_journal) if folder else None
-        up_to = journal.going_back_to if journal else None
-        if folder and options.load_step is not None and (load is None or load.path.resolve() == folder.path.resolve()):
-            if journal and self._digest() in journal.went_back:
-                self._console.note(f"Note: this job has gone back to step {options.load_step} before, and now resumes")
-            else:
-                checkpoint_of_step(self._world, folder, options.load_step)
-                up_to = options.load_step
-        start = starting_point(self._world, folder, load, options.finetune, self._console, up_to, options.load_step)
-        return start, journal
-
-    def _digest(self) -> str:
-        """Of what one goes back to change. A restart or a requeue has the same, and must not go back again."""
-        options = self._options
-        rates = {name: rates_of(self._schedule, options.plan, each) for name, each in self._state.optimizers.items()}
-        policies = [asdict(policy) for policy in self._state.policies.values()]
-        rules = [{name: value for name, value in each.items() if name[0] != "_"} for each in policies]
-        settings = repr([options.load_step, options.seed, rates, rules, options.plan.describe()])
-        return self._world.broadcast_object(digest_of(settings))
-
-    def _journal_of_this_job(
-        self, found: Journal | None, start: StartingPoint, folder: RunFolder, plan: Plan
-    ) -> Journal:
-        """A run from elsewhere has the roll-backs that its checkpoint knows of."""
-        journal = found or Journal()
-        if not isinstance(start, Resume):
-            journal.rollbacks = []
-        elif found is None or not folder.holds(start.checkpoint.path):
-            journal.rollbacks = list(start.checkpoint.manifest.rollbacks)
-        if self._options.load_step is not None and self._digest() not in journal.went_back:
-            journal.went_back.append(self._digest())
-        journal.jobs.append(
-            Job(
-                time=time.time(),
-                host=socket.gethostname(),
-                ranks=self._world.size,
-                step=self._state.step,
-                steps=plan.steps,
-                tokens=plan.tokens,
-            )
-        )
-        return journal
+        up_to = journal.newest_step(self._console) if journal else None
+        return starting_point(self._world, folder, load, options.finetune, self._console, up_to, options.load_step)
 
     def _claim_folder(self) -> RunFolder | None:
         if self._options.directory is None:

@@ -86,10 +86,10 @@ class Stepper:
             output = self.scheduler.forward_backward_step(data, by_sample=True)
             loss = math.nan if output.loss is None else output.loss
             batch_size = self.calculator.get_current_running_global_batch_size()
-            self.is_updating = True
             self._notice_other_data(start, batch_size)
             is_spike = bool(output.tokens) and state.health.is_spike(loss, self.spike_margin)
             skip = self.recovery is not None and self.recovery.skips(step, is_spike)
+            self.is_updating = True
             updates, metrics = optimizers.update(self.world, state.optimizers, state.policies, step, rolled_back=skip)
             waited = data.seconds_waited - waited_before
             elapsed = time.perf_counter() - started

@@ -52,6 +52,8 @@ def hand_back(saved: SavedModel, to: StrPath) -> Path:
         folder_name = f"iter_{manifest.step:07}"
         if not isinstance(manifest.history.plan.data, MegatronDescription):
             log.warning("the run has read its samples in our order. Start the script by launch --stock --instant-data.")
+        if manifest.history.plan.seq_lengths or any(each.scale_with_batch for each in (manifest.rates or {}).values()):
+            log.warning("the run's rate has followed its batch or its length. Check the stock script's first rate.")
 
     with destination(to) as folder:
         checkpoint = folder / folder_name

@@ -18,7 +18,9 @@ from megatron_ext.buckets import objects
 from tests.buckets.server import KEY, SECRET, serving
 from tests.corpus.test_loss_masks import masked_corpus
 from tests.helpers import RAMP, TINY, column, command, files_in, pretrain, process, write_corpus
+from tests.launch.support import steps_logged, wait_for
 from tests.preprocess.support import TEXTS, jsonl, texts_in
+from tests.train.support import checkpoints
 
 
 @pytest.fixture(scope="module")
@@ -52,8 +54,7 @@ def test_a_run_has_the_local_losses_and_outlasts_an_outage(bucket, corpus):
     )
     with ThreadPoolExecutor() as threads:
         job = threads.submit(process, flags)
-        while not job.done() and not (os.path.exists("run/metrics.jsonl") and os.path.getsize("run/metrics.jsonl")):
-            time.sleep(0.01)
+        wait_for(lambda: job.done() or steps_logged())
         bucket.relay.gone_until = time.monotonic() + 10
     assert job.result().returncode == 0, job.result().stderr
     assert max(column("run", "data_wait_seconds")) > 5
@@ -145,3 +146,14 @@ def test_a_large_object_is_shared_among_tasks_and_a_long_listing_is_whole(bucket
     with ThreadPoolExecutor(4) as threads:
         urls = list(threads.map(lambda n: bucket.put(f"many/{n:04}", b"x"), range(1050)))
     assert [each.url for each in objects.list_below("s3://data/many")] == urls
+
+
+def test_a_run_whose_object_is_replaced_saves_and_fails(bucket, corpus):
+    url = bucket.put_corpus(corpus, "replaced")
+    flags = f"launch --cpu pretrain {TINY} {RAMP} --train-iters 9000 --num-workers 1 --save run --data-path {url}"
+    with ThreadPoolExecutor() as threads:
+        job = threads.submit(process, flags)
+        wait_for(lambda: job.done() or steps_logged())
+        bucket.put("replaced.bin", bytes(os.path.getsize(f"{corpus}.bin")))
+    assert job.result().returncode == 2 and "replaced.bin changed after it was opened" in job.result().stderr
+    assert checkpoints() == [str(steps_logged())] and url in Path("run/config.yaml").read_text()

@@ -107,7 +107,7 @@ def test_the_ids_are_those_of_transformers(template):
 def test_every_usual_spelling_of_a_conversation_gives_the_same():
     tokenizer(LLAMA)
     expected = preprocess([{"messages": turns("q", "a")}])
-    parts = [{"role": "User", "content": [{"type": "text", "text": "q"}]}, {"role": "ASSISTANT", "content": "a"}]
+    parts = [{"role": "User", "content": [{"type": "text", "text": "q"}]}, {"Role": "ASSISTANT", "Content": "a"}]
     for record in (
         {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]},
         {"Messages": parts},
@@ -116,7 +116,7 @@ def test_every_usual_spelling_of_a_conversation_gives_the_same():
         {"prompt": parts[:1], "completion": parts[1:]},
     ):
         assert preprocess([record]) == expected
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"prompt": "q", "completion": "a"}]), "in.parquet")
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"prompt": "q", "completion": "a"}]), "in.parquet")
     assert preprocess(None, file="in.parquet") == expected
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"id": 1, "messages": turns("q", "a")}]), "in.parquet")
     assert preprocess(None, file="in.parquet") == expected

@@ -27,7 +27,9 @@ def test_going_back_skips_steps_and_happens_once_for_one_command(parent):
     back = "--ckpt-step 6 --skip-steps 8-9 --exit-interval 10"
     assert "step 6, 24 samples" in pretrain(1, "3 web 1 code", "run", back, base=JOB)
     assert "step 10, 40 samples" in pretrain(1, "3 web 1 code", "run", back, base=JOB)
+    assert "ckpt-step: 6" not in Path("run/config.yaml").read_text()
     assert column("run") == column("told") and "12.abandoned" in checkpoints()
+    assert "step 12, 48 samples" in pretrain(1, "3 web 1 code", "run", back, "--train-iters 14", base=JOB)
     assert "step 6, 24 samples" in pretrain(1, "3 web 1 code", "run", "--ckpt-step 6 --skip-steps 7", base=JOB)
 
 

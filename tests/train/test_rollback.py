@@ -180,3 +180,9 @@ def test_noise_on_a_falling_loss_is_no_spike(noise):
         health.follow(step, loss, health.is_spike(loss, 0.3))
         assert health.spike_steps < 3
     assert health.is_spike(2.4 + 10 * noise, 0.3)
+
+
+def test_a_rollback_does_not_reach_past_a_resume_with_other_data(corpus, planted):
+    with_faults(planted, lambda *_: 1, steps=8, keep_checkpoints=None)
+    with_faults(corpus, lambda step, _: math.nan if step == 9 else 1, steps=12, allow_plan_change=True)
+    assert skipped() == [9]

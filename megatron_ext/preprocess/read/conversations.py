@@ -11,6 +11,7 @@ MAX_MESSAGES = 4096
 
 _LAYOUTS = (("messages",), ("conversations",), ("prompt", "completion"))
 _BESIDE = ("system", "tools")
+_MESSAGE_KEYS = ("role", "content", "from", "value", "weight")
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython", "function")},
     "human": "user",
@@ -75,7 +76,11 @@ def _messages(value: object, role_of_text: str | None = None) -> list[Message]:
 
 
 def _message(given: dict[str, Any]) -> Message:
-    message = {name: value for name, value in given.items() if value is not None}  # a table fills absent fields so
+    message = {
+        name.strip().casefold() if name.strip().casefold() in _MESSAGE_KEYS else name: value
+        for name, value in given.items()
+        if value is not None  # a table fills absent fields so
+    }
     role = message.pop("role", None) or message.pop("from", None)
     known_role = _ROLES.get(str(role).strip().casefold())
     if known_role is None:

@@ -131,9 +131,12 @@ def _find_header(first_lines: list[str], path: str, options: ReadOptions) -> _He
                 f"{path}: line {header.line} or line {second.line} could be the header. Delete the other."
             )
         return header
+    wanted = list(options.json_keys)
+    if options.chat and wanted == ["messages"]:
+        wanted = ["prompt", "completion"]
     beginning = _shown(filled[0][1]) if filled else ""
     raise CorpusError(
-        f"{path} has no header with the columns {list(options.json_keys)} in its first {_HEADER_LINES} lines; "
+        f"{path} has no header with the columns {wanted} in its first {_HEADER_LINES} lines; "
         f"it begins {beginning!r:.200}. Name its columns with --json-keys."
     )
 
