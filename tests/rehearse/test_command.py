@@ -11,7 +11,7 @@ from megatron_ext.rehearse.hardware import GIB, gpu_named
 from megatron_ext.rehearse.search import Search, flags_of
 from megatron_ext.rehearse.stage import Setting
 from megatron_ext.testing import run_on_ranks
-from tests.helpers import ROOT, command, words
+from tests.helpers import ROOT, command, process, words
 from tests.rehearse.support import EXPERTS, LLAMA, PP, SMALL, job_of
 
 JOB = f"{SMALL} {LLAMA} --bf16 --seq-length 512"
@@ -119,3 +119,15 @@ def test_the_bound_that_spares_a_rehearsal_holds_for_an_interleaved_pipeline(rec
     search = Search(job_of(8, JOB), Setting(8, "te"), 8, gpu_named("h100"))
     choice = Choice(mx.Layout(tensor=2, pipeline=2, virtual=2, sequence_parallel=True), recomputes, True)
     assert 0.3 < search.estimator.least_bytes(choice) / search.peak(choice) <= 1
+
+
+def test_length_stages_are_rehearsed_at_their_longest_with_its_batch():
+    model = "--gpu h100 --nodes 1 --gpus-per-node 1 --num-layers 2 --hidden-size 64 --num-attention-heads 4 --json"
+    model += " --vocab-size 512 --train-tokens 1M --packing best-fit --position-embedding-type rope"
+    staged = "--seq-length-schedule 0:32 500K:256:50000 --step-batch-size-schedule 0:16 500K:2"
+    first, second = (
+        json.loads(process("rehearse", model, flags).stdout)
+        for flags in (staged, "--seq-length 256 --global-batch-size 2")
+    )
+    assert first["flops_per_step"] == second["flops_per_step"]
+    assert first["stages"][0]["peak_bytes"] == pytest.approx(second["stages"][0]["peak_bytes"], rel=0.02)
