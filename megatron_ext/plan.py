@@ -276,6 +276,11 @@ class Plan:
         return _plan_of(replace(self._given, batch=batch))
 
     @property
+    def given_lengths(self) -> list[int]:
+        """The sequence lengths as they were passed. A run that takes them up late may pass over one."""
+        return self._given.stages.lengths
+
+    @property
     def given_data(self) -> Source:
         """The training data as it was passed, without the changes that stages make to it."""
         return self._given.data

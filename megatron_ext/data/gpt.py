@@ -332,7 +332,7 @@ class GPTDataset(Source):
         return numbers - skipped if inverse else numbers
 
     def _dealing_key(self, epoch: int) -> int | None:
-        return derive(self._key, epoch, _DOCUMENT_SHUFFLE) if self._shuffles_documents else None
+        return derive(self._key, epoch, _DOCUMENT_SHUFFLE) if self.shuffle != "none" else None
 
     def _stream(self, epoch: int) -> DocumentStream:
         """An epoch's shuffled documents. Making them takes a pass over the lengths, so the latest are kept."""

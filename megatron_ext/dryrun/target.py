@@ -81,7 +81,7 @@ def _job_from_flags(recipe: PretrainOptions, world_size: int | None) -> PlannedJ
     data_size = None
     if world_size and recipe.batch.global_batch_size is None:
         data_size = layout.data_parallel_size(world_size)
-    plan = plan_from(recipe, data_size)
+    plan = plan_from(recipe, data_size, inheritance.past)
     inheritance.check_corpora(plan)
     if recipe.translated.vocab_size:
         plan.check_vocabulary(recipe.translated.vocab_size)

@@ -9,6 +9,7 @@ from megatron_ext.errors import ConfigError, ResumeError
 from megatron_ext.options.fields import options_of
 from megatron_ext.plan import Plan
 from megatron_ext.recipe.options import PretrainOptions
+from megatron_ext.recipe.plan import Past
 from megatron_ext.runfolder.architecture import Architecture
 from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.runfolder.manifest import Manifest, Numerics
@@ -25,11 +26,13 @@ class Earlier:
         numerics: How its run rounded, if it is ours.
         padded_vocab_size: The rows of its embedding, where the job must follow them.
         has_megatrons_order: Whether the job goes on in that order, unless its flags name one.
+        past: What its run has consumed, if the job goes on with that run.
     """
 
     numerics: Numerics | None = None
     padded_vocab_size: int | None = None
     has_megatrons_order: bool = False
+    past: Past | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,10 @@ class Inheritance:
 
             pretrained = Pretrained.find(options.from_pretrained, options.revision)
         return cls(pretrained, _earlier(options))
+
+    @property
+    def past(self) -> Past | None:
+        return self.earlier.past if self.earlier else None
 
     def applied_to(self, options: PretrainOptions) -> PretrainOptions:
         """The options with all that follows from it."""
@@ -82,14 +89,17 @@ def _earlier(options: PretrainOptions) -> Earlier | None:
             in_its_order = not recorded.history_path.exists() or _is_megatrons(recorded.read_history().plan.data)
             return Earlier(None, stock.architecture.vocab_size, in_its_order and not (run.finetune or stock.is_release))
         checkpoints = [folder.path] if folder.is_one_checkpoint() else folder.checkpoints()
+        if path != run.directory and run.load_step and folder.checkpoint(run.load_step) in checkpoints:
+            checkpoints = [folder.checkpoint(run.load_step)]
         for checkpoint in checkpoints:
             with suppress(ResumeError):
                 manifest = Manifest.read(checkpoint)
-                if not manifest.taken_over:
-                    return Earlier(manifest.numerics)
                 goes_on = path == run.directory or not run.finetune
+                past = Past(manifest.history.plan.lengths, manifest.consumed_samples) if goes_on else None
+                if not manifest.taken_over:
+                    return Earlier(manifest.numerics, past=past)
                 in_its_order = goes_on and _is_megatrons(manifest.history.plan.data)
-                return Earlier(manifest.numerics, manifest.model.vocab_size, in_its_order)
+                return Earlier(manifest.numerics, manifest.model.vocab_size, in_its_order, past)
         if checkpoints:
             return Earlier()
     return None

@@ -49,7 +49,7 @@ def make_trainer(options: PretrainOptions) -> Trainer:
         settings.check_flags(options)
         if options.always_true.distributed_backend == "gloo" and world.device.type != "cpu":
             raise ConfigError("GPU ranks use NCCL. For gloo, start CPU ranks with `launch --cpu`.")
-        plan = plan_from(options, world.data_size)
+        plan = plan_from(options, world.data_size, inheritance.past)
         inheritance.check_corpora(plan)
         model_keywords = settings.model_keywords(options, plan, earlier.numerics if earlier else None)
         loggers = _loggers(options, plan, world) if world.rank == 0 else []

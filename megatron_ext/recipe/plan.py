@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from megatron_ext.batch import BatchSchedule, SeqLengthSchedule
 from megatron_ext.data.gpt import GPTDataset
@@ -19,6 +20,13 @@ from megatron_ext.recipe.mock_data import mock_corpus
 from megatron_ext.recipe.options import PretrainOptions, required
 from megatron_ext.recipe.tokenizer import Vocabulary, vocabulary_of
 from megatron_ext.units import Duration
+
+
+class Past(NamedTuple):
+    """The lengths that a run's first `consumed` samples had. They decide what its steps and tokens come to."""
+
+    lengths: SeqLengthSchedule
+    consumed: int
 
 
 def layout_from(options: PretrainOptions) -> Layout:
@@ -71,7 +79,7 @@ def given_vocabulary(options: PretrainOptions) -> Vocabulary | None:
     return vocabulary_of(options.tokenizer, options.translated.vocab_size)
 
 
-def plan_from(options: PretrainOptions, data_parallel_size: int | None) -> Plan:
+def plan_from(options: PretrainOptions, data_parallel_size: int | None, past: Past | None = None) -> Plan:
     """Open the corpora, and make the plan. Without `data_parallel_size`, the global batch size has no default."""
     options = replace(options, data=_with_tokenizer(options))
     data = options.data
@@ -79,7 +87,8 @@ def plan_from(options: PretrainOptions, data_parallel_size: int | None) -> Plan:
     length = _length(options.batch)
     batch = batch_from(options, data_parallel_size)
     lists = DataLists.from_paths(data_paths(data))
-    sizes = batch.resolve(lengths_from(options, batch))
+    lengths = lengths_from(options, batch, past)
+    sizes = batch.resolve(lengths)
     stages = [(_stage_start(start, sizes), Listing.parse(words)) for start, *words in data.data_stage]
     later_listings = [listing for _, listing in stages]
     rule = _weight_rule(data, [*lists.listings.values(), *later_listings])
@@ -115,7 +124,7 @@ def plan_from(options: PretrainOptions, data_parallel_size: int | None) -> Plan:
     plan = Plan(train, batch, length, valid=valid, test=test, seq_length=data.length_stages())
     if data.data_order == "megatron":
         return Plan(_megatron_order(options, lists, plan), batch, f"{plan.samples} samples", valid=valid, test=test)
-    return plan
+    return plan if lengths == plan.seq_lengths else plan.with_lengths(lengths)
 
 
 def _with_tokenizer(options: PretrainOptions) -> DataOptions:
@@ -149,10 +158,10 @@ def _length(options: BatchOptions) -> str:
     raise ConfigError("give the run's length: --train-iters, --train-samples, --train-tokens or --train-epochs.")
 
 
-def lengths_from(options: PretrainOptions, batch: BatchSchedule) -> SeqLengthSchedule:
-    """Those of a new run with these batch sizes."""
+def lengths_from(options: PretrainOptions, batch: BatchSchedule, past: Past | None = None) -> SeqLengthSchedule:
+    """Those of a run with these batch sizes."""
     stages = LengthStages.parse(options.data.length_stages() or {"0 tokens": options.data.usual_seq_length()})
-    return stages.resolve(batch.resolve)
+    return stages.resolve(batch.resolve, *past or ())
 
 
 def batch_from(options: PretrainOptions, data_parallel_size: int | None) -> BatchSchedule:

@@ -31,7 +31,7 @@ def check(options: PretrainOptions, world_size: int) -> None:
     check_flags(options)
     data_size = layout_from(options).data_parallel_size(world_size)
     if options.data.data_order == "instant":
-        plan = plan_from(options, data_size)
+        plan = plan_from(options, data_size, inheritance.past)
         inheritance.check_corpora(plan)
         vocab_size(options, plan)
 

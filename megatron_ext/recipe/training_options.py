@@ -113,7 +113,7 @@ class TrainerOptions(Options):
     )
     finetune: bool = option(False, "take only the weights from --load, and begin a new run", needs="load")
     load_step: PositiveInt | None = option(
-        None, "take this step's checkpoint from --load; or else go back to it in --save, once", flag="--ckpt-step"
+        None, "begin with this step's checkpoint in --load; or else go back to it in --save, once", flag="--ckpt-step"
     )
     branch: bool = option(False, "ours: the data flags hold only from the checkpoint of --load on", needs="load")
     rollback_on_spike: bool = option(

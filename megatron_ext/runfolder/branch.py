@@ -42,7 +42,13 @@ def joined(past: DataDescription, new: Source, at: int, lengths: SeqLengthSchedu
         names[place] = name
 
     stages = {f"{start} samples": {names[place]: weights[place] for place in names} for start, weights in past_stages}
-    for start, own_weights in new.with_lengths(lengths, new.seq_length).stages:
+    own_stages = new.with_lengths(lengths, new.seq_length).stages
+    if hidden := [start for start, _ in own_stages[1:] if start <= at]:
+        raise ResumeError(
+            f"the branch begins at sample {at}, and its stage from sample {hidden[-1]} would replace its first blend. "
+            "Leave out the stages (--data-stage) that lie before the branch."
+        )
+    for start, own_weights in own_stages:
         stages[f"{max(start, at)} samples"] = dict(zip(new.names, own_weights, strict=True))
     return Blend(sources | unmatched, stages)
 

@@ -42,6 +42,7 @@ class History(msgspec.Struct, frozen=True):
         earlier_data: The data before each allowed change, oldest first.
         unknown_before: The samples that a stock script consumed in an order of which there is no record.
         parent: The run that took the first steps, if another did.
+        had_stages: Some plan of the run has had length stages, which may have chosen its order.
     """
 
     plan: PlanDescription
@@ -49,6 +50,7 @@ class History(msgspec.Struct, frozen=True):
     earlier_data: tuple[EarlierData, ...] = ()
     unknown_before: int = 0
     parent: Parent | None = None
+    had_stages: bool = False
 
     @classmethod
     def begin(cls, plan: PlanDescription, batch: BatchSchedule) -> Self:
@@ -72,7 +74,7 @@ class History(msgspec.Struct, frozen=True):
         """The consumed samples keep their lengths, and a change of length leaves the run in its order."""
         past = BatchSchedule.from_table(self.batches)
         plan = plan.as_it_runs(lambda batch: running(batch).after(past, consumed), self.plan.lengths, consumed)
-        has_stages = self.plan.seq_lengths or len(plan.seq_lengths.table) > 1
+        has_stages = self.had_stages or self.plan.seq_lengths or len(plan.seq_lengths.table) > 1
         if has_stages and data_difference(self.plan.data, plan.data.description, consumed):
             with suppress(ConfigError):  # Megatron's order has no other
                 other = plan.in_other_order()
@@ -94,7 +96,8 @@ class History(msgspec.Struct, frozen=True):
         if data_change:
             earlier_data += (EarlierData(consumed, self.plan.data),)
         batches = batch.after(BatchSchedule.from_table(self.batches), consumed)
-        return History(plan, batches.table, earlier_data, self.unknown_before, self.parent)
+        had_stages = self.had_stages or bool(self.plan.seq_lengths)
+        return History(plan, batches.table, earlier_data, self.unknown_before, self.parent, had_stages)
 
     def data_changes(self) -> list[int]:
         """The positions at which other data begins: later stages of a blend or of the length, and allowed changes."""

@@ -16,6 +16,7 @@ class Rollback(msgspec.Struct, frozen=True, kw_only=True):
         last: The last one, so far.
         is_open: The step after `last` is skipped too if its loss is still too high.
         attempt: 1, or one more than that of the roll-back before, if that did not help.
+        has_failed: The run has given up on this trouble. Going back by hand then undoes the decision.
         documents: Those of the samples with the highest loss, in words.
     """
 
@@ -25,6 +26,7 @@ class Rollback(msgspec.Struct, frozen=True, kw_only=True):
     last: int
     is_open: bool = True
     attempt: int = 1
+    has_failed: bool = False
     documents: tuple[str, ...] = ()
 
 
@@ -60,9 +62,11 @@ class Journal(msgspec.Struct, kw_only=True):
         rollbacks: In order.
         going_back_to: The step to which a roll-back is on its way. Later checkpoints no longer count.
         went_back: A digest of each job that went back by hand. Started again, such a job just resumes.
+        loaded_step: The `load_step` with which the run began, from another folder. It is no request to go back.
     """
 
     jobs: list[Job] = []
     rollbacks: list[Rollback] = []
     going_back_to: int | None = None
     went_back: list[str] = []
+    loaded_step: int | None = None

@@ -26,10 +26,17 @@ class JournalAtStart:
         self._state = state
         self._folder = folder
         self._found = options.world.from_rank_0(folder.read_journal)
-        self._going_back = None
-        load = options.load
-        if options.load_step is not None and (load is None or RunFolder(load).path.resolve() == folder.path.resolve()):
-            self._going_back = self._digest()
+        self._going_back = self._digest() if self._is_about_this_folder() else None
+
+    def _is_about_this_folder(self) -> bool:
+        """Whether `load_step` names one of the run's own checkpoints, and not that of `load` with which it begins."""
+        options = self._options
+        if options.load_step is None:
+            return False
+        if options.load is None or RunFolder(options.load).path.resolve() == self._folder.path.resolve():
+            return True
+        has_begun = options.world.from_rank_0(lambda: bool(self._folder.checkpoints()))
+        return has_begun and options.load_step != (self._found or Journal()).loaded_step
 
     def newest_step(self, console: Console) -> int | None:
         """That of the latest checkpoint that counts, if the run is going back: by a roll-back, or by hand."""
@@ -52,6 +59,11 @@ class JournalAtStart:
             journal.rollbacks = list(start.checkpoint.manifest.rollbacks)
         if self._going_back and self._going_back not in journal.went_back:
             journal.went_back.append(self._going_back)
+            journal.rollbacks = [
+                each for each in journal.rollbacks if not each.has_failed or each.first <= self._state.step
+            ]
+        if not self._going_back and self._options.load_step is not None:
+            journal.loaded_step = self._options.load_step
         job = Job(
             time=time.time(),
             host=socket.gethostname(),

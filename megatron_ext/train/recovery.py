@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from megatron_ext.errors import TrainingError
+from megatron_ext.errors import ConfigError, TrainingError
 from megatron_ext.parallel import shared
 from megatron_ext.plan import Plan
 from megatron_ext.runfolder.journal import Rollback
@@ -84,14 +84,18 @@ class Recovery:
         attempt = 1
         trouble = f"the loss was far above its level, or not finite, in steps {first} to {last}"
         earlier = self._rollbacks[-1] if self._rollbacks else None
-        if earlier and earlier.first <= first <= earlier.last + _RELAPSE_STEPS:
+        if earlier and not earlier.has_failed and earlier.first <= first <= earlier.last + _RELAPSE_STEPS:
             attempt = earlier.attempt + 1
             first = min(first, earlier.trouble[0])
+        if earlier and earlier.is_open:  # what it skipped after its spike was skipped under ruined weights
+            self._rollbacks[-1] = replace(earlier, last=earlier.trouble[1], is_open=False)
         if attempt > self.most_attempts:
+            self._rollbacks[1 - attempt :] = [replace(each, has_failed=True) for each in self._rollbacks[1 - attempt :]]
+            checkpointer.store_journal()
             raise _giving_up(f"{trouble}, and {self.most_attempts} roll-backs have not cured that (--max-rollbacks).")
         saved = checkpointer.world.from_rank_0(lambda: list(checkpointer.folder.checkpoints_by_step()))
         earliest = self._earliest_replay(saved, first)
-        saved = [step for step in saved if step >= earliest]
+        saved = [step for step in saved if step >= earliest and self._can_run_from(step)]
         if not saved or min(saved) >= first:
             raise _giving_up(f"{trouble}, and there is no checkpoint from before that to roll back to.")
         first_skipped = max(first - LEADS[min(attempt, len(LEADS)) - 1], min(saved) + 1)
@@ -103,8 +107,6 @@ class Recovery:
             attempt=attempt,
             documents=checkpointer.world.from_rank_0(self._documents),
         )
-        if earlier and earlier.is_open:  # what it skipped after its spike was skipped under ruined weights
-            self._rollbacks[-1] = replace(earlier, last=earlier.trouble[1], is_open=False)
         self._rollbacks.append(rollback)
         checkpointer.journal.going_back_to = rollback.to_step
         checkpointer.store_journal()
@@ -116,6 +118,15 @@ class Recovery:
         other_data = [self.plan.batch.steps_in(each.until) for each in history.earlier_data]
         other_length = [self.plan.batch.steps_in(start) for start, _ in history.plan.seq_lengths]
         return max([0, *other_data, *(step for step in other_length if step in saved and step < first)])
+
+    def _can_run_from(self, step: int) -> bool:
+        """Earlier batch sizes may not fit the layout with which the job has resumed."""
+        world, batch = self.checkpointer.world, self.plan.batch
+        try:
+            world.layout.check_batch(batch, world.data_size, batch.consumed_after(step))
+        except ConfigError:
+            return False
+        return True
 
     def _documents(self) -> tuple[str, ...]:
         names: list[str] = []
@@ -132,4 +143,4 @@ class GivenUpError(TrainingError):
 
 
 def _giving_up(finding: str) -> Exception:
-    return shared(GivenUpError(f"{finding} Lower the learning rate, or look at those steps with `megatron-ext trace`."))
+    return shared(GivenUpError(f"{finding} Go back (--ckpt-step) with a lower learning rate, or `trace` those steps."))

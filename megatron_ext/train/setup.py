@@ -77,7 +77,6 @@ class Setup:
         options = self._options
 
         # Check the job.
-        self._schedule.horizons(options.plan)  # refuses a warm-up that is too long
         chunks.check_positions(self._state.chunks[0], options.plan.longest_seq_length)
         folder = self._claim_folder()
         self._check_agreement(folder)
@@ -88,6 +87,7 @@ class Setup:
         plan, history = self._history(start, folder)
         plan = history.applied_to(plan)
         self._check_what_is_left(plan, start)
+        self._schedule.horizons(plan)  # refuses a warm-up that is too long
         self._load(start, plan)
         chunks.check_replicas(self._world, self._state.chunks)
         self._state.rates = self._rates(start, plan)

@@ -80,8 +80,8 @@ class Trainer:
         spike_steps: The steps in a row whose loss must be too high for that.
         spike_margin: Too high is above the recent level by this much, and by six times the noise.
         max_rollbacks: Fail once so many roll-backs have not cured one trouble.
-        load_step: Take the checkpoint of this step from `load`. Without another folder as `load`, go back to it in
-            `directory`, and set the later ones aside. The same job does so only once, so it can be restarted.
+        load_step: Begin with the checkpoint of this step in `load`. In a run that has begun otherwise, go back to its
+            own, and set the later ones aside. The same job does so only once, so it can be restarted.
         branch: The plan's blend holds only from the checkpoint of `load` on. Each source goes on from where it was.
     """
 
@@ -397,7 +397,7 @@ class Trainer:
         for name in ("directory", "load", "tensorboard_dir"):
             if getattr(self, name) is not None:
                 local_path(getattr(self, name), name)
-        if unused := (self.rotary_bases or {}).keys() - self.plan.data_by_seq_length.keys():
+        if unused := (self.rotary_bases or {}).keys() - {*self.plan.data_by_seq_length, *self.plan.given_lengths}:
             raise ConfigError(f"there is a rope base for the sequence length {min(unused)}, which no stage has.")
         whole("spike_steps", self.spike_steps, maximum=LONGEST_SPIKE)
         whole("max_rollbacks", self.max_rollbacks)

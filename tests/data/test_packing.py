@@ -59,9 +59,10 @@ def test_an_epoch_has_every_label_once_and_cuts_only_what_is_too_long(documents,
         assert [at for at in data.positions_of("c", number, positions.stop) if at in positions] == expected
 
 
-def test_each_epoch_packs_anew_and_an_end_token_ends_no_document():
+@pytest.mark.parametrize("shuffle", ["documents", "samples"])
+def test_each_epoch_packs_anew_and_an_end_token_ends_no_document(shuffle):
     corpus = write_corpus("c", [[1, 0, *document] for document in random_documents(2000)], eod_token=0)
-    data = mx.GPTDataset(corpus, 64, packing="best-fit", eod_mask_loss=True)
+    data = mx.GPTDataset(corpus, 64, packing="best-fit", eod_mask_loss=True, shuffle=shuffle)
     first, second = (
         {frozenset(spans) for spans in data.documents(range(epoch * len(data), (epoch + 1) * len(data)))}
         for epoch in (0, 1)

@@ -50,6 +50,10 @@ def test_a_branch_is_the_run_that_had_its_blend_as_a_stage(parent):
     assert json.loads(command("status branch --json")[1])["parent"]["step"] == 6
     assert "run: 12 steps, 0 skipped; branch: 10 steps" in command("report run branch")[1]
 
+    with pytest.raises(mx.ResumeError, match="would replace its first blend"):
+        pretrain(1, "web", "hidden", flags, "--branch", ["--data-stage", "2 steps", "code"], base=JOB)
+    assert "step 8, 32 samples" in pretrain(1, "1 math 1 code", "branch", flags, "--branch --ckpt-step 8", base=JOB)
+
     pretrain(1, "web", "twig", "--load branch --branch", base=JOB)
     assert command("trace twig --step 1-10")[1] == command("trace staged --step 1-10")[1]
     assert column("twig", "sources")[0].keys() == {"web"} and "12 steps" in command("report twig")[1]

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -95,3 +96,23 @@ def test_bad_schedules(corpus, flags, cause):
         "plan --train-iters 9 --global-batch-size 2 --data-path", corpus, "--seq-length-schedule", flags
     )
     assert status == 2 and cause in output
+
+
+def test_a_run_that_drops_its_schedule_stays_in_its_order(data, unbroken):
+    pretrain(1, data, "run", STAGES, "--exit-interval 2", base=JOB)
+    for stop in (4, 6):
+        pretrain(1, data, "run", "--exit-interval", stop, base=JOB)
+    assert column("run") == column(unbroken)[:6]
+
+
+@pytest.mark.parametrize(
+    "warmup", ["--train-iters 16 --lr-warmup-fraction 0.5", "--train-tokens 2200 --lr-warmup-iters 8"]
+)
+def test_steps_mean_the_same_whether_a_length_is_planned_or_given_at_a_resume(data, warmup):
+    job = f"{TINY} --position-embedding-type rope --shuffle tokens --step-batch-size-schedule 0:4 1000:8 {warmup}"
+    stages = ["--data-stage", "9 steps", data[1], "--data-stage", "13 steps", data[3]]
+    pretrain(1, data, "planned", stages, "--seq-length-schedule 0:16 640:64 --exit-interval 10", base=job)
+    shutil.copytree("planned", "resumed")
+    pretrain(1, data, "planned", stages, "--seq-length-schedule 0:16 640:64", base=job)
+    assert "Warning: the" not in pretrain(1, data, "resumed", stages, "--seq-length 64", base=job)
+    assert all(column("resumed", key) == column("planned", key) for key in ("loss", "lr", "sources"))

@@ -155,6 +155,8 @@ def test_a_run_that_cannot_be_cured_stops_and_says_so(corpus):
     with pytest.raises(mx.TrainingError, match=r"steps 20 to 22, and 1 roll-backs have not cured"):
         with_faults(corpus, lambda step, _: 3 if step >= 20 else 1, steps=99, max_rollbacks=1)
     assert "failed (GivenUpError" in command("status run")[1]
+    with_faults(corpus, lambda *_: 1, steps=24, load_step=16)
+    assert skipped() == []
     shutil.rmtree("run")
     with pytest.raises(mx.TrainingError, match="no checkpoint from before"):
         with_faults(corpus, lambda step, _: math.nan)
@@ -186,3 +188,11 @@ def test_a_rollback_does_not_reach_past_a_resume_with_other_data(corpus, planted
     with_faults(planted, lambda *_: 1, steps=8, keep_checkpoints=None)
     with_faults(corpus, lambda step, _: math.nan if step == 9 else 1, steps=12, allow_plan_change=True)
     assert skipped() == [9]
+
+
+def test_a_rollback_does_not_reach_batch_sizes_that_the_layout_cannot_run(planted):
+    flags = "--rollback-on-spike --keep-checkpoints 9 --save-interval 1"
+    flags += " --step-batch-size-schedule 0:2 1984:4 --train-iters 80"
+    pretrain(1, planted, "run", flags, "--exit-interval 62", base=JOB)  # the garbage begins with the larger batch
+    pretrain(2, planted, "run", flags, base=JOB)
+    assert skipped() == list(range(63, 68))
