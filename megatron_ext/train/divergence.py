@@ -37,6 +37,6 @@ def way_back(checkpointer: Checkpointer | None, health: Health) -> str:
     if healthy == checkpointer.world.from_rank_0(lambda: folder.checkpoints()[0]):
         return f"Resume with {_CURE}. The run goes on from {healthy}, the last checkpoint from before the trouble."
     return (
-        f"The last checkpoint from before the trouble is {healthy}. Go back to its step (--ckpt-step), or give it as "
-        f"load (--load) with a new directory (--save), and with {_CURE}."
+        f"The last checkpoint from before the trouble is {healthy}. Give it as load (--load) with a new directory "
+        f"(--save), or go back to its step (--ckpt-step), and go on with {_CURE}."
     )
