@@ -56,8 +56,14 @@ class TokenRanges(NamedTuple):
             self.pair.copy_loss_mask(counted.reshape(-1), targets, self.offsets, self.counts, fetches)
 
 
-class Rows(NamedTuple):
-    """Samples as they come from the files, before any mask is computed.
+class _RowArrays(NamedTuple):
+    tokens: NDArray[np.integer[Any]]
+    document_starts: NDArray[np.bool_] | None
+    label_counts: Ints
+
+
+class Rows(_RowArrays):
+    """Samples as they come from the files, before any mask is computed. Programs unpack it as its first three.
 
     Attributes:
         tokens: [n, seq_length + 1], in the narrowest dtype that the corpora allow.
@@ -66,14 +72,14 @@ class Rows(NamedTuple):
         counted: [n, seq_length], 1 where a label counts and else 0. None unless the data `masks_labels`.
     """
 
-    tokens: NDArray[np.integer[Any]]
-    document_starts: NDArray[np.bool_] | None
-    label_counts: Ints
     counted: NDArray[np.uint8] | None = None
 
     def select(self, start: int, stop: int) -> "Rows":
         """A view of rows `start` to `stop`."""
-        return Rows._make(None if array is None else array[start:stop] for array in self)
+        rows = Rows._make(None if array is None else array[start:stop] for array in self)
+        if self.counted is not None:
+            rows.counted = self.counted[start:stop]
+        return rows
 
 
 class Span(NamedTuple):
@@ -147,12 +153,14 @@ class SampleReader(ABC):
             counted[starts] = 0  # nothing in the sample leads up to a document's first token
             padded = np.flatnonzero(token_counts < self.seq_length)
             starts[padded, token_counts[padded]] = True
-        return Rows(
+        rows = Rows(
             tokens=tokens,
             document_starts=None if starts is None else starts[:, :-1],  # the last token is only a label
             label_counts=token_counts - 1,
-            counted=None if counted is None else counted[:, 1:],
         )
+        if counted is not None:
+            rows.counted = counted[:, 1:]
+        return rows
 
     def requests(self, positions: ArrayLike) -> int:
         """How many requests to buckets `read` makes for these samples."""
