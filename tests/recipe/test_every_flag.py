@@ -68,6 +68,7 @@ CASES = {
     "lr_wsd_decay_(iters|samples)": ("--lr-decay-style WSD", "3"),
     "skip_steps": ("", "3"),
     "spike_factor": ("", "3"),
+    "spike_steps|max_rollbacks": ("--save run --rollback-on-spike", "5"),
 }
 
 
