@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import TypeVar
 
+import torch
+
 from megatron_ext.errors import Error, TrainingError
 from megatron_ext.signals import die_with_parent
 
@@ -60,6 +62,7 @@ def _answer_from(pipe: Connection) -> T:  # type: ignore[type-var]
 def _work_and_answer(work: Callable[[], object], pipe: Connection) -> None:
     """It is silent, as its losses and counts are made up, and so would be its warnings of them."""
     die_with_parent()
+    torch.set_num_threads(1)  # if the parent has used OpenMP, a forked child would wait for threads that it lacks
     gc.freeze()
     gc.set_threshold(_USUAL_THRESHOLD)  # a tensor in a cycle lives as long as it would in a real rank
     sys.stdout = sys.stderr

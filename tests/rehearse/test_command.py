@@ -3,11 +3,13 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 import megatron_ext as mx
 from megatron_ext import cli
 from megatron_ext.rehearse.estimates import Choice
 from megatron_ext.rehearse.hardware import GIB, gpu_named
+from megatron_ext.rehearse.processes import run_apart
 from megatron_ext.rehearse.search import Search, flags_of
 from megatron_ext.rehearse.stage import Setting
 from megatron_ext.testing import run_on_ranks
@@ -131,3 +133,10 @@ def test_length_stages_are_rehearsed_at_their_longest_with_its_batch():
     )
     assert first["flops_per_step"] == second["flops_per_step"]
     assert first["stages"][0]["peak_bytes"] == pytest.approx(second["stages"][0]["peak_bytes"], rel=0.02)
+
+
+def test_a_rehearsal_can_compute_after_its_parent_has_used_several_threads():
+    def work():
+        return torch.ones(1 << 20).double().sum().item()
+
+    assert [work()] == run_apart([work])
