@@ -204,8 +204,10 @@ def compare(soaked: list[dict], unbroken: list[dict], steps: int) -> None:
             (record["step"], record["consumed_samples"], record["metrics"], record["skipped"]) for record in records
         ]
 
-    if samples(soaked) != samples(unbroken) or len(soaked) != steps:
-        sys.exit("the soaked run's steps, samples or skips differ from the unbroken run's")
+    differing = [pair for pair in zip(samples(soaked), samples(unbroken), strict=False) if pair[0] != pair[1]]
+    if differing or not len(soaked) == len(unbroken) == steps:
+        rows = "".join(f"\n  {ours} against {theirs}" for ours, theirs in differing[:20])
+        sys.exit(f"of {len(soaked)} and {len(unbroken)} logged steps, {len(differing)} differ:{rows}")
     drift = max(abs(ours["loss"] - theirs["loss"]) for ours, theirs in zip(soaked, unbroken, strict=True))
     print(f"{steps} steps, each logged once with the unbroken run's samples; losses differ by at most {drift:.1e}")
 
