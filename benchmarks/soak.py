@@ -8,6 +8,7 @@ with "train" as its first argument.
 
 import json
 import random
+import shutil
 import signal
 import sys
 import tempfile
@@ -225,27 +226,32 @@ def write_corpus(prefix: Path) -> None:
         writer.extend_index(np.full(samples, SEQ_LENGTH), np.ones(samples, int))
 
 
-def main(count: int = 200) -> None:
+def soak(folder: Path, count: int) -> None:
     rng = random.Random(0)
-    with tempfile.TemporaryDirectory() as folder:
-        soaked = Path(folder, "soaked")
-        unbroken = Path(folder, "unbroken")
-        write_corpus(Path(folder, "corpus"))
-        layout = LAYOUTS[0]
-        counts: Counter[str] = Counter()
-        for _ in range(count):
-            layout = rng.choice([each for each in LAYOUTS if each.count != layout.count])
-            interruption = Interruption.draw(rng)
-            start_and_interrupt(soaked, layout, interruption, rng)
-            counts.update([interruption.number.name, interruption.target, interruption.moment])
-        print(dict(counts))
-        steps = logged_steps(soaked)[-1]["step"] // 50 * 50 + 70  # past the last garbage
-        finish(soaked, steps)
-        finish(unbroken, steps)
-        compare(logged_steps(soaked), logged_steps(unbroken), steps)
-        print(
-            f"{Status.of(RunFolder(soaked)).skipped} steps in {len(Status.of(RunFolder(soaked)).rollbacks)} roll-backs"
-        )
+    soaked = folder / "soaked"
+    unbroken = folder / "unbroken"
+    write_corpus(folder / "corpus")
+    layout = LAYOUTS[0]
+    counts: Counter[str] = Counter()
+    for _ in range(count):
+        layout = rng.choice([each for each in LAYOUTS if each.count != layout.count])
+        interruption = Interruption.draw(rng)
+        start_and_interrupt(soaked, layout, interruption, rng)
+        counts.update([interruption.number.name, interruption.target, interruption.moment])
+    print(dict(counts))
+    steps = logged_steps(soaked)[-1]["step"] // 50 * 50 + 70  # past the last garbage
+    finish(soaked, steps)
+    finish(unbroken, steps)
+    compare(logged_steps(soaked), logged_steps(unbroken), steps)
+    status = Status.of(RunFolder(soaked))
+    print(f"{status.skipped} steps skipped in {len(status.rollbacks)} roll-backs")
+
+
+def main(count: int = 200) -> None:
+    folder = Path(tempfile.mkdtemp(prefix="soak-"))
+    print(f"The runs are in {folder}, and stay there if the soak fails.", flush=True)
+    soak(folder, count)
+    shutil.rmtree(folder)
 
 
 if __name__ == "__main__":
