@@ -101,7 +101,7 @@ def train(run: Path, steps: int, tensor: int, pipeline: int, async_save: int) ->
         world,
         plan,
         model,
-        mx.build_optimizer(model, lr=3e-3),
+        mx.build_optimizer(model, lr=1e-3),
         directory=run,
         forward_step=forward_step,
         save_interval=4 if run.name == "soaked" else 20,
@@ -214,10 +214,14 @@ def compare(soaked: list[dict], unbroken: list[dict], steps: int) -> None:
 
 
 def write_corpus(prefix: Path) -> None:
-    """A document is a sample. Most count upwards, which is soon learned; five steps in every 50 have noise."""
+    """A document is a sample. Most count upwards by one or two, which is soon learned; five steps in 50 have noise.
+
+    The choice between one and two keeps the loss well above 0. Near 0, Adam makes spikes of its own, at steps that
+    depend on rounding, and so on the layouts that the run has had.
+    """
     rng = np.random.default_rng(0)
     samples = BATCH.consumed_after(MOST_STEPS) + 1
-    tokens = (rng.integers(10, size=(samples, 1)) + np.arange(SEQ_LENGTH)) % 10
+    tokens = rng.integers(1, 3, size=(samples, SEQ_LENGTH)).cumsum().reshape(samples, -1) % 10
     for step in range(45, MOST_STEPS, 50):
         noisy = tokens[BATCH.consumed_after(step) : BATCH.consumed_after(step + 5), 1:]
         noisy[:] = rng.integers(10, VOCAB_SIZE, size=noisy.shape)
