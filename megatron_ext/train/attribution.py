@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from megatron_ext.data.arrays import as_positions
 from megatron_ext.data.source import Source
@@ -51,9 +51,14 @@ class Attribution:
         return self._numbers[first : first + count]
 
     def worst(self, samples: NDArray[np.float64], start: int) -> dict[int, float]:
-        """The mean loss by position, highest first. NaN counts as the highest."""
+        """The mean loss by position, highest first."""
         losses, tokens = samples
         rows = np.flatnonzero(tokens)
-        means = losses[rows] / tokens[rows]
-        order = np.argsort(-np.nan_to_num(means, nan=np.inf), kind="stable")[:_WORST_SAMPLES]
-        return dict(zip((start + rows[order]).tolist(), means[order].tolist(), strict=True))
+        return highest(start + rows, losses[rows] / tokens[rows], _WORST_SAMPLES)
+
+
+def highest(positions: ArrayLike, losses: ArrayLike, count: int) -> dict[int, float]:
+    """So many of the losses by position, highest first. NaN counts as the highest."""
+    positions, losses = np.asarray(positions), np.asarray(losses)
+    order = np.argsort(-np.nan_to_num(losses, nan=np.inf), kind="stable")[:count]
+    return dict(zip(positions[order].tolist(), losses[order].tolist(), strict=True))

@@ -5,7 +5,6 @@ well, so the run skips on for as long as that lasts. Or an update has ruined the
 later, so the skipping begins before the spike: one step before it, and more with each further attempt.
 """
 
-import math
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -14,6 +13,7 @@ from megatron_ext.errors import ConfigError, TrainingError
 from megatron_ext.parallel import shared
 from megatron_ext.plan import Plan
 from megatron_ext.runfolder.journal import Rollback
+from megatron_ext.train.attribution import highest
 from megatron_ext.train.checkpointer import Checkpointer
 from megatron_ext.train.results import StepResult
 
@@ -81,22 +81,17 @@ class Recovery:
     def _roll_back(self, first: int, last: int) -> Rollback:
         checkpointer = self.checkpointer
         checkpointer.wait()
-        attempt = 1
         trouble = f"the loss was far above its level, or not finite, in steps {first} to {last}"
-        earlier = self._rollbacks[-1] if self._rollbacks else None
-        if earlier and not earlier.has_failed and earlier.first <= first <= earlier.last + _RELAPSE_STEPS:
+        attempt = 1
+        if earlier := self._rollback_for_same_trouble(first):
             attempt = earlier.attempt + 1
             first = min(first, earlier.trouble[0])
-        if earlier and earlier.is_open:  # what it skipped after its spike was skipped under ruined weights
-            self._rollbacks[-1] = replace(earlier, last=earlier.trouble[1], is_open=False)
+        self._close_latest()
         if attempt > self.most_attempts:
-            self._rollbacks[1 - attempt :] = [replace(each, has_failed=True) for each in self._rollbacks[1 - attempt :]]
-            checkpointer.store_journal()
+            self._mark_as_failed(attempt - 1)
             raise _giving_up(f"{trouble}, and {self.most_attempts} roll-backs have not cured that (--max-rollbacks).")
-        saved = checkpointer.world.from_rank_0(lambda: list(checkpointer.folder.checkpoints_by_step()))
-        earliest = self._earliest_replay(saved, first)
-        saved = [step for step in saved if step >= earliest and self._can_run_from(step)]
-        if not saved or min(saved) >= first:
+        saved = self._usable_checkpoints(first)
+        if not saved:
             raise _giving_up(f"{trouble}, and there is no checkpoint from before that to roll back to.")
         first_skipped = max(first - LEADS[min(attempt, len(LEADS)) - 1], min(saved) + 1)
         rollback = Rollback(
@@ -111,6 +106,29 @@ class Recovery:
         checkpointer.journal.going_back_to = rollback.to_step
         checkpointer.store_journal()
         return rollback
+
+    def _rollback_for_same_trouble(self, first: int) -> Rollback | None:
+        """The latest, if a spike from step `first` on shows that it has not helped."""
+        latest = self._rollbacks[-1] if self._rollbacks else None
+        if latest and not latest.has_failed and latest.first <= first <= latest.last + _RELAPSE_STEPS:
+            return latest
+        return None
+
+    def _close_latest(self) -> None:
+        """If it is still skipping, what it skipped after its spike was skipped under ruined weights."""
+        if self._rollbacks and (latest := self._rollbacks[-1]).is_open:
+            self._rollbacks[-1] = replace(latest, last=latest.trouble[1], is_open=False)
+
+    def _mark_as_failed(self, count: int) -> None:
+        self._rollbacks[-count:] = [replace(each, has_failed=True) for each in self._rollbacks[-count:]]
+        self.checkpointer.store_journal()
+
+    def _usable_checkpoints(self, first: int) -> list[int]:
+        """The steps before `first` that this job can go back to."""
+        folder = self.checkpointer.folder
+        saved = self.checkpointer.world.from_rank_0(lambda: list(folder.checkpoints_by_step()))
+        earliest = self._earliest_replay(saved, first)
+        return [step for step in saved if earliest <= step < first and self._can_run_from(step)]
 
     def _earliest_replay(self, saved: list[int], first: int) -> int:
         """A job that resumed with other data, or with another length and rope, cannot repeat the steps before that."""
@@ -130,8 +148,7 @@ class Recovery:
 
     def _documents(self) -> tuple[str, ...]:
         names: list[str] = []
-        by_loss = sorted(self._worst, key=lambda at: -math.inf if math.isnan(self._worst[at]) else -self._worst[at])
-        for position in by_loss[:_DOCUMENTS_NAMED]:
+        for position in highest(list(self._worst), list(self._worst.values()), _DOCUMENTS_NAMED):
             (spans,) = self.plan.data_by_seq_length[self.plan.seq_lengths.length_at(position)].documents([position])
             longest = max(spans, key=lambda span: span.stop - span.start)
             names.append(f"{longest.source} document {longest.document}")

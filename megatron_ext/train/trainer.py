@@ -1,6 +1,5 @@
 """`Trainer`: its options, the loop, and the ways out of the loop. `setup` starts a run, and `stepper` takes a step."""
 
-import copy
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,20 +8,17 @@ from dataclasses import KW_ONLY, dataclass
 
 from megatron_ext import signals
 from megatron_ext.data.source import Source
-from megatron_ext.errors import ConfigError, TrainingError, whole
-from megatron_ext.files import StrPath, local_path
+from megatron_ext.errors import ConfigError, TrainingError
+from megatron_ext.files import StrPath
 from megatron_ext.loading.loaders import EvaluationSet
-from megatron_ext.mcore.model import chunks, own
-from megatron_ext.mcore.model.rope import RopeStages
-from megatron_ext.mcore.optim import optimizer as optimizers
+from megatron_ext.mcore.model import chunks
 from megatron_ext.mcore.optim.learning_rate import LRSchedule
 from megatron_ext.mcore.optim.optimizer import MegatronOptimizer
 from megatron_ext.mcore.schedule.forward import ForwardStep
 from megatron_ext.parallel import World
 from megatron_ext.plan import Plan
-from megatron_ext.runfolder.health import LONGEST_SPIKE
-from megatron_ext.step.policy import StepPolicy, TooManySkipsError, by_name
-from megatron_ext.train import divergence
+from megatron_ext.step.policy import StepPolicy, TooManySkipsError
+from megatron_ext.train import arguments, divergence
 from megatron_ext.train.checkpointer import Checkpointer
 from megatron_ext.train.console import Console
 from megatron_ext.train.evaluation import Evaluator, evaluate_sets
@@ -30,7 +26,6 @@ from megatron_ext.train.loggers import Logger
 from megatron_ext.train.recovery import GivenUpError
 from megatron_ext.train.results import Evaluation, StepResult
 from megatron_ext.train.setup import Setup
-from megatron_ext.train.state import TrainingState
 from megatron_ext.train.stepper import Stepper
 from megatron_ext.train.stopping import Stop, Stopper, watchdog
 
@@ -127,8 +122,8 @@ class Trainer:
     branch: bool = False
 
     def __post_init__(self) -> None:
-        self._check_options()
-        self._state = self._initial_state()
+        arguments.check(self)
+        self._state = arguments.initial_state(self)
         self._console = Console(self.world.rank, quiet=not self.log_interval)
         self._stopper = Stopper(self.world)
         self._checkpointer: Checkpointer | None = None
@@ -381,58 +376,3 @@ class Trainer:
         if not self._was_iterated:
             message = "Trainer.run() trains only while it is iterated. Write: for result in trainer.run(): ..."
             warnings.warn(message, RuntimeWarning, stacklevel=3)
-
-    # The arguments.
-
-    def _check_options(self) -> None:
-        for name in ("eval_interval", "save_interval", "keep_checkpoints", "exit_interval", "save_retain_interval"):
-            if getattr(self, name) is not None:
-                whole(name, getattr(self, name))
-        whole("log_interval", self.log_interval, 0)
-        whole("tensorboard_log_interval", self.tensorboard_log_interval)
-        if self.save_retain_interval and not self.keep_checkpoints:
-            raise ConfigError("save_retain_interval needs keep_checkpoints: without it, all are kept.")
-        if self.directory is None and (self.save_interval or self.keep_checkpoints or self.async_save):
-            raise ConfigError("save_interval, keep_checkpoints and async_save need a directory (--save).")
-        for name in ("directory", "load", "tensorboard_dir"):
-            if getattr(self, name) is not None:
-                local_path(getattr(self, name), name)
-        if unused := (self.rotary_bases or {}).keys() - {*self.plan.data_by_seq_length, *self.plan.given_lengths}:
-            raise ConfigError(f"there is a rope base for the sequence length {min(unused)}, which no stage has.")
-        whole("spike_steps", self.spike_steps, maximum=LONGEST_SPIKE)
-        whole("max_rollbacks", self.max_rollbacks)
-        if not self.spike_margin >= 0:
-            raise ConfigError(f"spike_margin must be at least 0, not {self.spike_margin}.")
-        if self.directory is None and self.rollback_on_spike:
-            raise ConfigError("rollback_on_spike needs a directory (--save), for the checkpoints to go back to.")
-        if self.load_step is not None and (whole("load_step", self.load_step) and not (self.load or self.directory)):
-            raise ConfigError("load_step needs the run folder that has this step: give load or directory.")
-        if self.branch and (self.load is None or self.finetune):
-            raise ConfigError("a branch goes on from its parent: give load (--load), and leave finetune out.")
-        if self.finetune and self.load is None:
-            raise ConfigError("finetune needs the weights to begin with: give load (--load).")
-        if self.exit_duration_in_mins is not None and not self.exit_duration_in_mins > 0:
-            raise ConfigError(f"exit_duration_in_mins must be above 0, not {self.exit_duration_in_mins}.")
-
-    def _initial_state(self) -> TrainingState:
-        model = chunks.as_list(self.model)
-        named, given_policies = by_name(self.optimizer, self.policy)
-        chunks.check_wrapped(model)
-        saved = bool(self.directory or self.load)
-        if saved:
-            own.check_can_be_saved(model[0])
-        optimizers.check_usable(named, saved)
-        policies = {}
-        for name, optimizer in named.items():
-            policy = copy.deepcopy(given_policies.get(name, StepPolicy()))
-            clip_grad = optimizers.members(optimizer)[0].config.clip_grad
-            if policy.clip_norm is None and clip_grad:
-                policy.clip_norm = clip_grad
-            policies[name] = policy
-        if isinstance(self.policy, StepPolicy):
-            (self.policy,) = policies.values()
-        elif self.policy is not None:
-            self.policy = policies
-        return TrainingState(
-            model, named, policies, RopeStages(model, self.rotary_bases or {}), origin=chunks.origin_of(model[0])
-        )
