@@ -1,4 +1,4 @@
-"""Durations that carry their unit: "500 steps", "2M samples", "10B tokens", "1.5 epochs"."""
+"""Units, and durations that carry theirs: "500 steps", "2M samples", "10B tokens", "1.5 epochs"."""
 
 import re
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from megatron_ext.errors import ConfigError
 
 Unit: TypeAlias = Literal["steps", "samples", "tokens", "epochs"]
 UNITS: tuple[Unit, ...] = get_args(Unit)
+
+GIB = 1 << 30
 
 _SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 _NUMBER = re.compile(

@@ -14,8 +14,8 @@ from megatron_ext.parallel import World
 from megatron_ext.recipe.options import PretrainOptions
 from megatron_ext.train.loggers import Logger
 from megatron_ext.train.results import StepResult
+from megatron_ext.units import GIB
 
-_GIB = 1 << 30
 _STEPS_TO_THE_PEAK = 2  # the first creates the optimizer's state
 
 log = get_logger(__name__)
@@ -60,8 +60,8 @@ class PeakPrediction(Logger):
         predicted = max(stage["peak_bytes"] for stage in report["stages"])
         kind = "resident on a CPU rank" if self._world.device.type == "cpu" else "allocated"
         log.info(
-            f"Peak memory: {predicted / _GIB:.3f} GiB predicted for a GPU, and "
-            f"{(result.peak_memory_bytes or 0) / _GIB:.3f} GiB {kind} up to step {result.step}"
+            f"Peak memory: {predicted / GIB:.3f} GiB predicted for a GPU, and "
+            f"{(result.peak_memory_bytes or 0) / GIB:.3f} GiB {kind} up to step {result.step}"
         )
 
     def close(self) -> None:

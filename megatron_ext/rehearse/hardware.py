@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, replace
 
 from megatron_ext.errors import ConfigError
+from megatron_ext.units import GIB
 
-GIB = 1 << 30
 FIXED_MARGIN = 3 * GIB
 """For the CUDA context, the workspaces of cuBLAS and cuDNN, and NCCL's buffers."""
 SLACK = 0.05

@@ -49,8 +49,10 @@ class Search:
     gpu: GPU
 
     def check(self) -> None:
-        """Refuse a job whose batches or stages would change with the layout."""
+        """Refuse a job whose batches or stages would change with the layout, and a setting that no layout uses."""
         options = self.job.options
+        if self.setting.imbalance > 1 and not options.model.num_moe_experts:
+            raise ConfigError("--moe-imbalance is for a model with experts (--num-experts).")
         if not options.batch.stages:
             required(options.batch.global_batch_size, "--global-batch-size, which no layout may change,")
         if not options.layout.pipeline_model_parallel_layout and layers_to_divide(options) != options.model.num_layers:

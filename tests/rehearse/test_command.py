@@ -8,11 +8,12 @@ import torch
 import megatron_ext as mx
 from megatron_ext import cli
 from megatron_ext.rehearse.estimates import Choice
-from megatron_ext.rehearse.hardware import GIB, gpu_named
+from megatron_ext.rehearse.hardware import gpu_named
 from megatron_ext.rehearse.processes import run_apart
 from megatron_ext.rehearse.search import Search, flags_of
 from megatron_ext.rehearse.stage import Setting
 from megatron_ext.testing import run_on_ranks
+from megatron_ext.units import GIB
 from tests.helpers import ROOT, command, process, words
 from tests.rehearse.support import EXPERTS, LLAMA, PP, SMALL, job_of
 
@@ -81,6 +82,7 @@ def test_a_script_with_a_model_of_its_own_is_rehearsed(corpus):
         ("--micro-batch-size 3", "not a multiple of micro_batch_size 3"),
         ("--top 3", "--top needs --search"),
         ("--moe-imbalance 2", "needs expert parallelism"),
+        ("--search --moe-imbalance 2", "is for a model with experts"),
     ],
 )
 def test_bad_flags_are_refused(flags, message):

@@ -5,13 +5,14 @@ something only to a job with the same buckets. The number of data-parallel repli
 """
 
 import re
+from functools import partial
 
-import torch
 from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 
 from megatron_ext.distcp.pieces import Piece
 from megatron_ext.distcp.table_of_contents import Contents
+from megatron_ext.mcore.checkpoint.distributed_state import put_back
 from megatron_ext.mcore.checkpoint.state import LiveState
 
 # The buffer's number implies its types, which Megatron's versions spell in different ways.
@@ -41,10 +42,4 @@ def bucket_ranges(member: MegatronOptimizer, place_in_chain: int, contents: Cont
             if stored is None or contents.tensors[stored].shape != shape:
                 return None
             pieces.append(Piece(stored, shape, (start,), states[parameter][name].detach()))
-
-    @torch.no_grad()
-    def accept() -> None:
-        for parameter, state in states.items():  # the precision-aware optimizer has handed out copies
-            member._set_main_param_and_optimizer_states(parameter, state)
-
-    return LiveState(pieces, accept)
+    return LiveState(pieces, partial(put_back, member, states))

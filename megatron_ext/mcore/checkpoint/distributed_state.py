@@ -5,6 +5,7 @@ the stored tensors are those that any other optimizer and layout would store.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -48,13 +49,14 @@ def own_ranges(member: DistributedOptimizer, weights: ShardedStateDict) -> LiveS
         for name, values in states[parameter].items():
             if name != "step":
                 pieces += _cut(parts[parameter], owned.start, values.detach(), f"optimizer.state.{name}.")
+    return LiveState(pieces, partial(put_back, member, states))
 
-    @torch.no_grad()
-    def accept() -> None:
-        for parameter, state in states.items():  # the precision-aware optimizer has handed out copies
-            member._set_main_param_and_optimizer_states(parameter, state)
 
-    return LiveState(pieces, accept)
+@torch.no_grad()
+def put_back(member: DistributedOptimizer, states: dict[torch.nn.Parameter, dict[str, torch.Tensor]]) -> None:
+    """After the states have been loaded into: the precision-aware optimizer hands out copies of its own."""
+    for parameter, state in states.items():
+        member._set_main_param_and_optimizer_states(parameter, state)
 
 
 def _parts_of(entry: ShardedTensor | ShardedTensorFactory) -> list[_Part]:
