@@ -248,7 +248,7 @@ def soak(folder: Path, count: int) -> None:
     finish(unbroken, steps)
     compare(logged_steps(soaked), logged_steps(unbroken), steps)
     status = Status.of(RunFolder(soaked))
-    print(f"{status.skipped} steps skipped in {len(status.rollbacks)} roll-backs")
+    print(f"{sum(status.skipped.values())} steps skipped in {len(status.rollbacks)} roll-backs")
 
 
 def main(count: int = 200) -> None:
