@@ -21,6 +21,8 @@ from typing import NamedTuple
 import megatron_ext
 from megatron_ext.preprocess.tokenize import files as tokenizer_files
 
+BARE = Path(__file__).with_name("bare_preprocess.py")
+
 
 class Cost(NamedTuple):
     cpu: float
@@ -72,6 +74,11 @@ def print_serial_share(arguments: list[object]) -> None:
     print(f"  serial: {share:.1%} of {total:.1f} CPU s, after a start-up of {start_up:.2f} s ({start_up / total:.1%})")
 
 
+def print_lower_bound(command: list[object], theirs: Cost) -> None:
+    bare = sorted(measure(command) for _ in range(3))[1]
+    print(f"  {'  its libraries alone':<28} {bare}: 1/{theirs.cpu / bare.cpu:.1f} of the CPU time", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=Path)
@@ -118,6 +125,8 @@ def main() -> None:
                     f"{'identical' if same else 'different'} bytes",
                     flush=True,
                 )
+                if case == "gpt2":
+                    print_lower_bound([python, BARE, corpus, tokenizer / "tokenizer.json", f"{scratch}/bare"], theirs)
             if case == "large":
                 print_serial_share([*common, "--tokenizer", tokenizer])
 
