@@ -4,6 +4,7 @@ import codecs
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -39,17 +40,12 @@ def _download(name: str) -> Path:
     """The folder in which Hugging Face's cache has the tokenizer's files."""
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or name.endswith((".json", ".model", ".txt")):
         raise ConfigError(f"there is no tokenizer file or folder at {name}.")
-    import huggingface_hub
     from tqdm import tqdm
 
     monitor_interval = tqdm.monitor_interval
     tqdm.monitor_interval = 0  # that thread would keep the workers from forking
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                name, allow_patterns=[*MAIN_FILES, *SETTINGS, CHAT_TEMPLATE, "merges.txt"]
-            )
-        )
+        return _snapshot(name, [*MAIN_FILES, *SETTINGS, CHAT_TEMPLATE, "merges.txt"])
     except Exception as error:
         cached = getattr(error, "snapshot_path", None)  # the hub is out of reach, and the cache has only some files
         if cached and Path(cached, "tokenizer.json").is_file():
@@ -63,11 +59,26 @@ def _download(name: str) -> Path:
         tqdm.monitor_interval = monitor_interval
 
 
-def _check_settings_are_cached(name: str) -> None:
+def _snapshot(name: str, files: list[str], *, local_files_only: bool = False) -> Path:
+    """Without the progress bars that the hub's library shows even for files that it has already."""
     import huggingface_hub
+    from tqdm.auto import tqdm
 
+    class NoBar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options["disable"] = True
+            super().__init__(*args, **options)
+
+    return Path(
+        huggingface_hub.snapshot_download(
+            name, allow_patterns=files, local_files_only=local_files_only, tqdm_class=NoBar
+        )
+    )
+
+
+def _check_settings_are_cached(name: str) -> None:
     try:
-        huggingface_hub.snapshot_download(name, allow_patterns=list(SETTINGS), local_files_only=True)
+        _snapshot(name, list(SETTINGS), local_files_only=True)
     except OSError as error:
         _log.warning(f"the tokenizer {name} is read without some of its settings, which may change its ids. {error}")
 
