@@ -54,7 +54,7 @@ def own_ranges(member: DistributedOptimizer, weights: ShardedStateDict) -> LiveS
 
 @torch.no_grad()
 def put_back(member: DistributedOptimizer, states: dict[torch.nn.Parameter, dict[str, torch.Tensor]]) -> None:
-    """After the states have been loaded into: the precision-aware optimizer hands out copies of its own."""
+    """Give the loaded states to the optimizer. A precision-aware one has handed out copies, not its own tensors."""
     for parameter, state in states.items():
         member._set_main_param_and_optimizer_states(parameter, state)
 
