@@ -6,7 +6,7 @@ checksum of all that. Parts are not flushed to the disk, so after a power cut th
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -67,21 +67,45 @@ class Part:
         return result
 
 
-def write_part(
-    path: Path,
-    keys: list[TokenizedDocuments],
-    *,
-    digest: str,
-    skipped: list[SkippedRecord],
-    empty: list[int],
-    spelled: list[int],
-) -> None:
-    """Store the documents of each key. `PartRecord` explains the keywords."""
-    shapes = [(len(each.tokens), len(each.sequence_lengths), len(each.sequence_counts)) for each in keys]
-    masked = keys[0].loss_mask is not None
-    record = PartRecord(shapes=shapes, digest=digest, skipped=skipped, empty=empty, spelled=spelled, masked=masked)
+@dataclass
+class KeyTokens:
+    """What a part is to hold for one key. `PartRecord` explains the counts."""
+
+    batches: list[TokenizedDocuments] = field(default_factory=list)
+    empty: int = 0
+    spelled: int = 0
+
+    def add(self, batch: TokenizedDocuments, given: int, spelled: int) -> None:
+        """Take a batch that was made of `given` documents, whose texts spell so many special tokens."""
+        self.batches.append(batch)
+        self.empty += given - len(batch.sequence_counts)
+        self.spelled += spelled
+
+    def shape(self) -> tuple[int, int, int]:
+        """Its tokens, sequences and documents."""
+        return (
+            sum(len(batch.tokens) for batch in self.batches),
+            sum(len(batch.sequence_lengths) for batch in self.batches),
+            sum(len(batch.sequence_counts) for batch in self.batches),
+        )
+
+    def buffers(self) -> list[memoryview]:
+        """The tokens of all batches, then their sequence lengths, and so on."""
+        return [array.data for arrays in zip(*self.batches, strict=True) for array in arrays if array is not None]
+
+
+def write_part(path: Path, keys: list[KeyTokens], *, digest: str, skipped: list[SkippedRecord]) -> None:
+    """Store the documents of each key, which has at least one batch. `PartRecord` explains the keywords."""
+    record = PartRecord(
+        shapes=[key.shape() for key in keys],
+        digest=digest,
+        skipped=skipped,
+        empty=[key.empty for key in keys],
+        spelled=[key.spelled for key in keys],
+        masked=keys[0].batches[0].loss_mask is not None,
+    )
     text = json.dumps(msgspec.to_builtins(record)).encode()  # msgspec refuses a path that is not valid Unicode
-    buffers: list[memoryview | bytes] = [array.data for each in keys for array in each if array is not None]
+    buffers: list[memoryview | bytes] = [buffer for key in keys for buffer in key.buffers()]
     buffers += [text, len(text).to_bytes(_LENGTH_BYTES, "little")]
     checksum = xxhash.xxh3_128()
     partial = path.with_suffix(f".{os.urandom(6).hex()}.partial")  # a killed job's worker may still be writing its own

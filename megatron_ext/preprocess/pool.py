@@ -24,14 +24,16 @@ Result = TypeVar("Result")
 _LARGEST_BATCH = 8
 _BATCHES_FOR_A_WORKER = 3
 _M_TRIM_THRESHOLD = -1
+_M_TOP_PAD = -2
 _M_MMAP_THRESHOLD = -3
 
 
 def tune_process() -> None:
-    """For a process that only preprocesses: no threads, and glibc keeps each chunk's buffers for the next."""
+    """For a process that only preprocesses: no threads, and a heap that grows in large steps and does not shrink."""
     os.environ.update(ONE_THREAD)
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt:
+        mallopt(_M_TOP_PAD, 16 << 20)
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -12,7 +12,7 @@ import msgspec
 import xxhash
 
 from megatron_ext.files import digest_of, naming
-from megatron_ext.preprocess.parts import PartRecord, read_part, write_part
+from megatron_ext.preprocess.parts import KeyTokens, PartRecord, read_part, write_part
 from megatron_ext.preprocess.read.base import BadRecordError, Conversation, ReadOptions
 from megatron_ext.preprocess.read.chunks import Chunk, Task, parse_chunk, read_chunks
 from megatron_ext.preprocess.read.records import check_texts
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from megatron_ext.preprocess.tokenize.chat_template import Rendered
 
 _REPORT_SECONDS = 1
+_BATCHES_PER_CHECK = 2  # starting with the first of each chunk
 
 
 class ChunkRequest(NamedTuple):
@@ -198,9 +199,9 @@ class Preprocessor:
         for task in tasks:
             self.receipt_path(task.number).unlink(missing_ok=True)
             results = []
-            for request in self.requests_of(task):
-                results.append(self._make_part(request))
-                unreported += results[-1].file_bytes
+            for result in map(self._make_part, self.requests_of(task)):  # no name keeps a chunk that is done
+                results.append(result)
+                unreported += result.file_bytes
                 if time.monotonic() - last_report > _REPORT_SECONDS:
                     yield BytesDone(unreported)
                     unreported = 0
@@ -249,30 +250,34 @@ class Preprocessor:
 
     def _tokenize(self, chunk: Chunk, path: Path, digest: str) -> int:
         """Write the part, and return how many records were skipped."""
-        if isinstance(self.encoder, ChatEncoder):
-            return self._tokenize_chats(self.encoder, chunk, path, digest)
-        documents, skipped = parse_chunk(chunk, self.reading)
-        keys = []
-        for key in range(len(self.reading.json_keys)):
-            keys.append(self.encoder.encode([document[key] for document in documents]))
-        empty = [len(documents) - len(each.sequence_counts) for each in keys]
-        spelled = [self.encoder.count_spelled(each) for each in keys]
-        write_part(path, keys, digest=digest, skipped=skipped, empty=empty, spelled=spelled)
+        encoder = self.encoder
+        keys = [KeyTokens() for _ in self.reading.outputs]
+        skipped = []
+        if isinstance(encoder, ChatEncoder):
+            batches = parse_chunk(chunk, self.reading, partial(self._render, encoder))
+        else:
+            batches = parse_chunk(chunk, self.reading)
+        for number, (documents, bad_records) in enumerate(batches):
+            skipped += bad_records
+            cross_check = number % _BATCHES_PER_CHECK == 0
+            for place, key in enumerate(keys):
+                if isinstance(encoder, ChatEncoder):
+                    tokenized = encoder.encode_chats([chat for chat, _ in documents], cross_check=cross_check)
+                    spelled = sum(count for _, count in documents)
+                else:
+                    tokenized = encoder.encode([document[place] for document in documents], cross_check=cross_check)
+                    spelled = encoder.count_spelled(tokenized)
+                key.add(tokenized, len(documents), spelled)
+        write_part(path, keys, digest=digest, skipped=skipped)
         return len(skipped)
 
-    def _tokenize_chats(self, encoder: ChatEncoder, chunk: Chunk, path: Path, digest: str) -> int:
-        def render(conversation: Conversation) -> tuple["Rendered", int]:
-            chat = encoder.render(conversation)
-            check_texts([[chat.text]], self.reading)
-            if not chat.text.strip():
-                raise BadRecordError("the template makes no text of it")
-            return chat, encoder.count_spelled_in(conversation)
-
-        rendered, skipped = parse_chunk(chunk, self.reading, render)
-        documents = encoder.encode_chats([chat for chat, _ in rendered])
-        spelled = sum(count for _, count in rendered)
-        write_part(path, [documents], digest=digest, skipped=skipped, empty=[0], spelled=[spelled])
-        return len(skipped)
+    def _render(self, encoder: ChatEncoder, conversation: Conversation) -> tuple["Rendered", int]:
+        """Also how many special tokens its messages spell."""
+        chat = encoder.render(conversation)
+        check_texts([[chat.text]], self.reading)
+        if not chat.text.strip():
+            raise BadRecordError("the template makes no text of it")
+        return chat, encoder.count_spelled_in(conversation)
 
 
 def _is_reusable(path: Path, digest: str) -> bool:

@@ -70,8 +70,7 @@ def read_here(name):
     texts = []
     for task in chunks.plan_tasks([name], "auto", 512):
         for chunk in chunks.read_chunks(task, options, 512):
-            documents, _ = chunks.parse_chunk(chunk, options)
-            texts += [document[0][0] for document in documents]
+            texts += [document[0][0] for batch in chunks.parse_chunk(chunk, options) for document in batch.documents]
     return texts
 
 

@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 import sentencepiece
 import xxhash
@@ -171,13 +172,16 @@ def test_special_tokens_that_texts_spell_are_counted_or_kept_as_text(engine, sma
     assert documents[0] == [257, ord("x"), *END.encode(), 258, *END.encode(), 257] and warnings == []
 
 
-def test_spelled_tokens_are_counted_in_parts_that_hold_no_count():
+def test_spelled_tokens_are_counted_in_parts_that_hold_no_count(monkeypatch):
     write_folder({"tokenizer.json": tokenizer_json()})
     Path("in.jsonl").write_text(jsonl([f"x{END}", "x"]))
     mx.build_corpus("in.jsonl", "out", tokenizer="t", append_eod=True, task=(0, 1), workers=1)
     (path,) = Path("out.parts").glob("*.part")
     part = parts.read_part(path)
-    parts.write_part(path, part.documents("uint16"), digest=part.record.digest, skipped=[], empty=[0], spelled=None)
+    with monkeypatch.context() as as_released:
+        as_released.setattr(parts, "PartRecord", lambda **fields: msgspec.structs.replace(part.record, spelled=None))
+        parts.write_part(path, [parts.KeyTokens(part.documents("uint16"))], digest=part.record.digest, skipped=[])
+    assert parts.read_part(path).record.spelled is None
     (summary,) = mx.build_corpus("in.jsonl", "out", tokenizer="t", append_eod=True, join=True)
     assert summary.spelled_special_tokens == 1
 

@@ -4,7 +4,7 @@ Stored work is found again by these cuts. A change to where they fall makes user
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -19,6 +19,7 @@ Chunk: TypeAlias = list[Block]
 _SMALLEST_CHUNK = 4 << 20
 _LARGEST_CHUNK = 32 << 20
 _CHUNKS_WANTED = 2048
+_BATCH_BYTES = 1 << 20
 _BYTES_PER_RECORD = 64  # what Python spends on a record besides its content
 
 
@@ -41,6 +42,13 @@ class SkippedRecord(msgspec.Struct, frozen=True, array_like=True):
     counted_from: int
     number: int
     reason: str
+
+
+class Parsed(NamedTuple):
+    """A batch of documents, and the bad records among them that `on_error` allows to be left out."""
+
+    documents: list[Any]
+    skipped: list[SkippedRecord]
 
 
 def chunk_bytes(files: Sequence[str]) -> int:
@@ -100,22 +108,34 @@ def read_chunks(task: Task, options: ReadOptions, size: int) -> Iterator[Chunk]:
 
 def parse_chunk(
     chunk: Chunk, options: ReadOptions, prepare: Callable[[Any], Any] = lambda document: document
-) -> tuple[list[Any], list[SkippedRecord]]:
-    """What `prepare` makes of each `Document`, and the bad records that `options.on_error` allows to be left out."""
-    documents = []
-    skipped = []
+) -> Iterator[Parsed]:
+    """A chunk's documents, in at least one batch. A batch is small enough to stay in the processor's cache.
+
+    Args:
+        chunk: The records.
+        options: How they are read.
+        prepare: Makes of each `Document` what the batch is to hold. It may raise `BadRecordError`.
+    """
+    batch = Parsed([], [])
+    filled = 0
     for block in chunk:
         parse = FORMATS[block.source.format].parse
+        mean_size = block.size // max(1, len(block.records)) + _BYTES_PER_RECORD
         for number, record in zip(block.numbers, block.records, strict=True):
+            if filled >= _BATCH_BYTES:
+                yield batch
+                batch = Parsed([], [])
+                filled = 0
+            filled += mean_size
             try:
                 document = parse(record, options)
                 if document is not None:
-                    documents.append(prepare(document))
+                    batch.documents.append(prepare(document))
             except BadRecordError as error:
                 if options.on_error == "refuse":
                     raise _refusal(block, number, error) from None
-                skipped.append(SkippedRecord(block.source.path, block.counted_from, number, str(error)))
-    return documents, skipped
+                batch.skipped.append(SkippedRecord(block.source.path, block.counted_from, number, str(error)))
+    yield batch
 
 
 def _refusal(block: Block, number: int, error: BadRecordError) -> CorpusError:

@@ -75,8 +75,9 @@ class ChatEncoder(DocumentEncoder):
         contents = "\0".join(message["content"] for message in conversation.messages)
         return sum(map(contents.count, self._special))
 
-    def encode_chats(self, chats: list["Rendered"]) -> TokenizedDocuments:
-        documents = self.encode([[chat.text] for chat in chats])
+    def encode_chats(self, chats: list["Rendered"], *, cross_check: bool) -> TokenizedDocuments:
+        """As `encode`, with a loss mask."""
+        documents = self.encode([[chat.text] for chat in chats], cross_check=cross_check)
         mask = np.zeros(len(documents.tokens), np.uint8)
         start = 0
         for chat, length in zip(chats, documents.sequence_lengths.tolist(), strict=True):

@@ -1,6 +1,7 @@
-"""From a chunk's texts to the arrays that a corpus stores."""
+"""From a batch's texts to the arrays that a corpus stores."""
 
-from collections.abc import Iterator
+from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -8,11 +9,8 @@ from numpy.typing import NDArray
 
 from megatron_ext.corpus.format import dtype_for
 from megatron_ext.errors import ConfigError, CorpusError, Error, whole
-from megatron_ext.preprocess.tokenize.base import Encoded, Tokenizer, lengths_of
+from megatron_ext.preprocess.tokenize.base import Encoded, Tokenizer
 from megatron_ext.preprocess.tokenize.load import load_tokenizer
-
-_BATCH_CHARACTERS = 1 << 18
-_BATCHES_PER_CHECK = 8  # starting with the first of each chunk
 
 
 class TokenizedDocuments(NamedTuple):
@@ -57,11 +55,16 @@ class DocumentEncoder:
             self._tokenizer = tokenizer
         return self._tokenizer
 
-    def encode(self, documents: list[list[str]]) -> TokenizedDocuments:
-        """Each text becomes a sequence. Sequences and documents without tokens are left out."""
+    def encode(self, documents: list[list[str]], *, cross_check: bool) -> TokenizedDocuments:
+        """Each text becomes a sequence. Sequences and documents without tokens are left out.
+
+        Args:
+            documents: The texts of each.
+            cross_check: Whether to compare a sample with what the reference library gives.
+        """
         texts = [text for document in documents for text in document if text]
         owners = np.array([number for number, document in enumerate(documents) for text in document if text], np.int64)
-        tokens, lengths = self._encode_texts(texts)
+        tokens, lengths = self._encode_texts(texts, cross_check)
         has_tokens = lengths > 0
         lengths = lengths[has_tokens]
         counts = np.bincount(owners[has_tokens])
@@ -69,7 +72,7 @@ class DocumentEncoder:
         if self.append_eod and self.eod_token is not None:  # it joins the last sequence, as in Megatron
             last_sequences = np.cumsum(counts) - 1
             document_ends = np.cumsum(lengths)[last_sequences]
-            tokens = np.insert(tokens, document_ends, self.eod_token)
+            tokens = _end_each(tokens, document_ends.tolist(), self.eod_token)
             lengths[last_sequences] += 1
         return TokenizedDocuments(tokens, lengths.astype("<i4"), counts.astype("<i4"))
 
@@ -93,12 +96,19 @@ class DocumentEncoder:
         if not special:
             return 0
         tokens = documents.tokens
-        candidates = tokens[(tokens >= min(special)) & (tokens <= max(special))]
-        count = int(np.isin(candidates, list(special)).sum())
+        candidates = tokens.compress((tokens >= min(special)) & (tokens <= max(special)))
+        count = int(np.count_nonzero(self._is_special[candidates]))
         count -= len(documents.sequence_lengths) * sum(token in special for token in self.tokenizer.frame.ids)
         if self.append_eod and self.eod_token in special:
             count -= len(documents.sequence_counts)
         return count
+
+    @cached_property
+    def _is_special(self) -> NDArray[np.bool_]:
+        """For each id."""
+        table = np.zeros(self.tokenizer.vocab_size, np.bool_)
+        table[list(self.tokenizer.special_ids)] = True
+        return table
 
     def spelled_warning(self, prefix: str, count: int) -> str:
         """What to say of a corpus for which `count_spelled` adds up to `count`."""
@@ -114,18 +124,9 @@ class DocumentEncoder:
             f"One of this tokenizer's special tokens is {tokenizer.show(example)}. {advice}"
         )
 
-    def _encode_texts(self, texts: list[str]) -> Encoded:
-        tokens = [np.empty(0, self.dtype)]
-        lengths = [np.empty(0, np.int64)]
-        for number, batch in enumerate(_batches(texts)):
-            encoded = self._encode_batch(batch)
-            if number % _BATCHES_PER_CHECK == 0:
-                self.tokenizer.cross_check(batch, encoded)
-            tokens.append(encoded.ids.astype(self.dtype))
-            lengths.append(encoded.lengths)
-        return Encoded(np.concatenate(tokens), np.concatenate(lengths))
-
-    def _encode_batch(self, texts: list[str]) -> Encoded:
+    def _encode_texts(self, texts: list[str], cross_check: bool) -> Encoded:
+        if not texts:
+            return Encoded(np.empty(0, self.dtype), np.empty(0, np.int64))
         try:
             encoded = self.tokenizer.encode(texts)
         except (Error, MemoryError):
@@ -135,18 +136,17 @@ class DocumentEncoder:
         largest = encoded.ids.max(initial=0)
         if largest >= self.tokenizer.vocab_size:
             raise CorpusError(f"the tokenizer gave id {largest}, beyond its {self.tokenizer.vocab_size} tokens.")
-        return encoded
+        if cross_check:
+            self.tokenizer.cross_check(texts, encoded)
+        return Encoded(encoded.ids.astype(self.dtype), encoded.lengths)
 
 
-def _batches(texts: list[str]) -> Iterator[list[str]]:
-    """Runs of texts that have about `_BATCH_CHARACTERS` together."""
-    lengths = lengths_of(texts)
-    starts = np.cumsum(lengths) - lengths
-    first = 0
-    while first < len(texts):
-        stop = int(np.searchsorted(starts, starts[first] + _BATCH_CHARACTERS))
-        yield texts[first:stop]
-        first = stop
+def _end_each(tokens: NDArray[np.integer], ends: list[int], end_token: int) -> NDArray[np.integer]:
+    """The tokens with `end_token` at each of `ends`, the last of which is their end. `np.insert` is the slower."""
+    view = tokens.data
+    documents = [view[start:stop] for start, stop in pairwise([0, *ends])]
+    separator = np.array(end_token, tokens.dtype).tobytes()
+    return np.frombuffer(separator.join([*documents, b""]), tokens.dtype)
 
 
 def _checked_end_token(tokenizer: Tokenizer, given: int | None, needed: bool) -> int | None:

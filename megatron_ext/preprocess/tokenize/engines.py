@@ -1,7 +1,10 @@
 """The two libraries that run a tokenizer.json. Each is imported only when it is needed."""
 
-from typing import Any
+import functools
+from abc import ABC, abstractmethod
+from typing import Any, Self
 
+import msgspec
 import numpy as np
 
 from megatron_ext.preprocess.tokenize.base import Encoded, lengths_of
@@ -14,8 +17,28 @@ def reference_version() -> str:
     return str(tokenizers.__version__)
 
 
-class ReferenceEngine:
-    """The `tokenizers` library, 0.23 or 1.0, with truncation and padding off. It defines the right ids.
+def with_bpe_type(tokenizer_json: bytes) -> bytes:
+    """For a file that does not say that its model is BPE, such as GPT-2's. Both libraries would parse it twice."""
+    fields = msgspec.json.decode(tokenizer_json, type=dict[str, msgspec.Raw])
+    model = b'{"type":"BPE",' + bytes(fields["model"]).removeprefix(b"{")
+    return msgspec.json.encode({**fields, "model": msgspec.Raw(model)})
+
+
+class LoadedEngine(ABC):
+    """A tokenizer.json in one of the libraries, with truncation and padding off."""
+
+    @abstractmethod
+    def __init__(self, tokenizer_json: bytes, special_tokens: bool, split_special_tokens: bool) -> None: ...
+
+    @classmethod
+    @functools.lru_cache(maxsize=2)  # one of each library
+    def load(cls, tokenizer_json: bytes, special_tokens: bool, split_special_tokens: bool) -> Self:
+        """The last tokenizer stays loaded: a script's next corpus starts at once, and no job waits to free it."""
+        return cls(tokenizer_json, special_tokens, split_special_tokens)
+
+
+class ReferenceEngine(LoadedEngine):
+    """The `tokenizers` library, 0.23 or 1.0. It defines the right ids.
 
     Attributes:
         is_compiled: It is version 1.0, which is far faster than 0.23.
@@ -55,7 +78,7 @@ class ReferenceEngine:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
 
-class FastEngine:
+class FastEngine(LoadedEngine):
     """The `fastokens` library. It raises ValueError for a tokenizer or a text that it cannot handle."""
 
     def __init__(self, tokenizer_json: bytes, special_tokens: bool, split_special_tokens: bool) -> None:

@@ -44,7 +44,8 @@ class Reading:
 
 def as_written(outline: Outline) -> Reading:
     """What the file states, which need not be what it comes to."""
-    vocabulary = outline.model_vocabulary() | {token.content: token.id for token in outline.added_tokens}
+    vocabulary = outline.model_vocabulary()
+    vocabulary |= {token.content: token.id for token in outline.added_tokens}
     return Reading(vocabulary, outline.added_tokens, outline.frame(), outline.add_prefix_space())
 
 

@@ -11,7 +11,7 @@ import xxhash
 from megatron_ext.errors import ConfigError, CorpusError
 from megatron_ext.preprocess.tokenize import digits, doubts, files, folder
 from megatron_ext.preprocess.tokenize.base import ONE_THREAD, Encoded, Tokenizer, TokenizerSpec, vocabulary_digest
-from megatron_ext.preprocess.tokenize.engines import FastEngine, ReferenceEngine, reference_version
+from megatron_ext.preprocess.tokenize.engines import FastEngine, ReferenceEngine, reference_version, with_bpe_type
 from megatron_ext.preprocess.tokenize.outline import Outline
 from megatron_ext.preprocess.tokenize.settings import FolderSettings, read_settings
 
@@ -107,9 +107,14 @@ class HuggingFaceTokenizer(Tokenizer):
             self.files_digest += "-split"
 
     @cached_property
+    def _engine_json(self) -> bytes:
+        model = self._outline.model
+        return with_bpe_type(self._json) if model.merges and not model.type else self._json
+
+    @cached_property
     def _reference(self) -> ReferenceEngine:
         try:
-            return ReferenceEngine(self._json, self.spec.special_tokens, self.splits_special_tokens)
+            return ReferenceEngine.load(self._engine_json, self.spec.special_tokens, self.splits_special_tokens)
         except Exception as error:
             raise ConfigError(f"tokenizers {reference_version()} cannot load {self._path}: {error}") from None
 
@@ -120,7 +125,7 @@ class HuggingFaceTokenizer(Tokenizer):
             return None
         engine = digits.DigitEngine if self._splits_digits_first else FastEngine
         try:
-            return engine(self._json, self.spec.special_tokens, self.splits_special_tokens)
+            return engine.load(self._engine_json, self.spec.special_tokens, self.splits_special_tokens)
         except (ImportError, ValueError) as error:
             if self.spec.engine == "auto":
                 return None

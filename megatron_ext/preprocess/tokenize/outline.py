@@ -75,9 +75,11 @@ class Step(msgspec.Struct, frozen=True):
 
 
 class Model(msgspec.Struct, frozen=True):
-    """A Unigram model lists its tokens with scores. The others map them to ids."""
+    """A Unigram model lists its tokens with scores. The others map them to ids. A `Raw` that is missing is empty."""
 
     vocab: dict[str, int] | list[tuple[str, float]]
+    type: msgspec.Raw = msgspec.Raw()
+    merges: msgspec.Raw = msgspec.Raw()
     dropout: float | None = None
     unk_token: str | None = None
     unk_id: int | None = None
