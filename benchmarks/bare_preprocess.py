@@ -18,6 +18,7 @@ def main(corpus: str, tokenizer_json: str, prefix: str) -> None:
     gc.disable()
     os.environ.update(dict.fromkeys(_ONE_THREAD, "1"), TOKENIZERS_PARALLELISM="false")
     libc = ctypes.CDLL(None)  # as in `tune_process`, whose import would count here
+    libc.mallopt(-2, 16 << 20)
     libc.mallopt(-3, 32 << 20)
     libc.mallopt(-1, 64 << 20)
     import fastokens
@@ -25,7 +26,9 @@ def main(corpus: str, tokenizer_json: str, prefix: str) -> None:
     import numpy as np
     import tokenizers
 
-    text = Path(tokenizer_json).read_text(encoding="utf-8")
+    fields = msgspec.json.decode(Path(tokenizer_json).read_bytes(), type=dict[str, msgspec.Raw])
+    model = {"type": "BPE", **msgspec.json.decode(fields["model"], type=dict[str, msgspec.Raw])}  # see `with_bpe_type`
+    text = msgspec.json.encode({**fields, "model": model}).decode()
     reference = tokenizers.Tokenizer.from_str(text)
     if hasattr(reference, "compile"):
         reference = reference.compile()

@@ -22,6 +22,8 @@ import megatron_ext
 from megatron_ext.preprocess.tokenize import files as tokenizer_files
 
 BARE = Path(__file__).with_name("bare_preprocess.py")
+PAIR = ("corpus_text_document.bin", "corpus_text_document.idx")
+RUNS_IN_A_ROUND = 5
 
 
 class Cost(NamedTuple):
@@ -74,9 +76,43 @@ def print_serial_share(arguments: list[object]) -> None:
     print(f"  serial: {share:.1%} of {total:.1f} CPU s, after a start-up of {start_up:.2f} s ({start_up / total:.1%})")
 
 
-def print_lower_bound(command: list[object], theirs: Cost) -> None:
-    bare = sorted(measure(command) for _ in range(3))[1]
-    print(f"  {'  its libraries alone':<28} {bare}: 1/{theirs.cpu / bare.cpu:.1f} of the CPU time", flush=True)
+class Job(NamedTuple):
+    """A command, and the folder into which it writes."""
+
+    name: str
+    command: list[object]
+    output: Path
+    checkout: Path | None = None
+
+    def run(self) -> Cost:
+        shutil.rmtree(self.output, ignore_errors=True)
+        self.output.mkdir()
+        return measure(self.command, self.checkout)
+
+
+def median_costs(peer: Job, ours: list[Job], rounds: int) -> list[Cost]:
+    """The jobs take turns, since a shared machine's speed drifts within seconds. The peer's cost comes first."""
+    costs: dict[Path, list[Cost]] = {job.output: [] for job in [peer, *ours]}
+    for _ in range(rounds):
+        for job in [peer, *ours * RUNS_IN_A_ROUND]:
+            costs[job.output].append(job.run())
+    return [Cost(*map(statistics.median, zip(*runs, strict=True))) for runs in costs.values()]
+
+
+def compare(peer: Job, ours: list[Job], rounds: int) -> None:
+    theirs, *costs = median_costs(peer, ours, rounds)
+    print(f"  {peer.name:<28} {theirs}")
+    for job, cost in zip(ours, costs, strict=True):
+        line = f"  {job.name:<28} {cost}: 1/{theirs.cpu / cost.cpu:.1f} of the CPU time"
+        if (job.output / PAIR[0]).exists():
+            same = all(filecmp.cmp(job.output / name, peer.output / name, shallow=False) for name in PAIR)
+            line += f", {theirs.wall / cost.wall:.1f} times as fast, {'identical' if same else 'different'} bytes"
+        print(line, flush=True)
+
+
+def tokenizers_version(python: str) -> str:
+    ask = [python, "-c", "import tokenizers; print(tokenizers.__version__)"]
+    return subprocess.check_output(ask, text=True).strip()
 
 
 def main() -> None:
@@ -86,6 +122,7 @@ def main() -> None:
     parser.add_argument("--peer-python", default=sys.executable)
     parser.add_argument("--also-python", nargs="*", default=[], help="measure ours in these environments as well")
     parser.add_argument("--cases", nargs="+", default=["gpt2", "smollm2", "large"])
+    parser.add_argument("--rounds", type=int, default=5, help="how often the peer runs")
     args = parser.parse_args()
     for source in (megatron_ext.__path__[0], args.checkout / "megatron"):  # as pip would have done
         for python in (sys.executable, args.peer_python, *args.also_python):
@@ -104,29 +141,21 @@ def main() -> None:
             common = ["--input", corpus, "--append-eod", *(["--workers", os.cpu_count()] if case != "large" else [])]
             flags = ["--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", tokenizer]
             flags += ["--use-gigatoken"] if case == "large" else []
-            peer = [args.peer_python, args.checkout / "tools" / tool, "--output-prefix", f"{scratch}/theirs"]
-            theirs = measure([*peer, *common, *flags], args.checkout)
-            print(f"{case}, {corpus.stat().st_size / 1e6:.0f} MB\n  {tool:<28} {theirs}", flush=True)
-            for python in (sys.executable, *args.also_python):
-                runs = []
-                for _ in range(3):
-                    Path(scratch, "ours.receipt.json").unlink(missing_ok=True)
-                    command = [python, "-m", "megatron_ext", "preprocess", "--output-prefix", f"{scratch}/ours"]
-                    runs.append(measure([*command, *common, "--tokenizer", tokenizer]))
-                ours = sorted(runs)[1]
-                files = [
-                    [f"{scratch}/{who}_text_document{end}" for who in ("ours", "theirs")] for end in (".bin", ".idx")
-                ]
-                same = all(filecmp.cmp(*pair, shallow=False) for pair in files)
-                ask = [python, "-c", "import tokenizers; print(tokenizers.__version__)"]
-                print(
-                    f"  {'ours, tokenizers ' + subprocess.check_output(ask, text=True).strip():<28} {ours}: "
-                    f"1/{theirs.cpu / ours.cpu:.1f} of the CPU time, {theirs.wall / ours.wall:.1f} times as fast, "
-                    f"{'identical' if same else 'different'} bytes",
-                    flush=True,
-                )
+            output = Path(scratch, "theirs")
+            command = [args.peer_python, args.checkout / "tools" / tool, "--output-prefix", output / "corpus"]
+            peer = Job(tool, [*command, *common, *flags], output, args.checkout)
+            ours = []
+            for number, python in enumerate([sys.executable, *args.also_python]):
+                output = Path(scratch, f"ours-{number}")
+                command = [python, "-m", "megatron_ext", "preprocess", "--output-prefix", output / "corpus", *common]
+                name = f"ours, tokenizers {tokenizers_version(python)}"
+                ours.append(Job(name, [*command, "--tokenizer", tokenizer], output))
                 if case == "gpt2":
-                    print_lower_bound([python, BARE, corpus, tokenizer / "tokenizer.json", f"{scratch}/bare"], theirs)
+                    output = Path(scratch, f"bare-{number}")
+                    command = [python, BARE, corpus, tokenizer / "tokenizer.json", output / "corpus"]
+                    ours.append(Job("  its libraries alone", command, output))
+            print(f"{case}, {corpus.stat().st_size / 1e6:.0f} MB", flush=True)
+            compare(peer, ours, args.rounds)
             if case == "large":
                 print_serial_share([*common, "--tokenizer", tokenizer])
 
