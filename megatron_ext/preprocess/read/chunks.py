@@ -19,7 +19,7 @@ Chunk: TypeAlias = list[Block]
 _SMALLEST_CHUNK = 4 << 20
 _LARGEST_CHUNK = 32 << 20
 _CHUNKS_WANTED = 2048
-_BATCH_BYTES = 1 << 20
+_SMALLEST_BATCH = 1 << 19
 _BYTES_PER_RECORD = 64  # what Python spends on a record besides its content
 
 
@@ -109,7 +109,7 @@ def read_chunks(task: Task, options: ReadOptions, size: int) -> Iterator[Chunk]:
 def parse_chunk(
     chunk: Chunk, options: ReadOptions, prepare: Callable[[Any], Any] = lambda document: document
 ) -> Iterator[Parsed]:
-    """A chunk's documents, in at least one batch. A batch is small enough to stay in the processor's cache.
+    """A chunk's documents, in at least one batch. A batch is those of one block, or of several small ones.
 
     Args:
         chunk: The records.
@@ -119,14 +119,13 @@ def parse_chunk(
     batch = Parsed([], [])
     filled = 0
     for block in chunk:
+        if filled >= _SMALLEST_BATCH:
+            yield batch
+            batch = Parsed([], [])
+            filled = 0
+        filled += block.size
         parse = FORMATS[block.source.format].parse
-        mean_size = block.size // max(1, len(block.records)) + _BYTES_PER_RECORD
         for number, record in zip(block.numbers, block.records, strict=True):
-            if filled >= _BATCH_BYTES:
-                yield batch
-                batch = Parsed([], [])
-                filled = 0
-            filled += mean_size
             try:
                 document = parse(record, options)
                 if document is not None:
