@@ -199,7 +199,7 @@ class Preprocessor:
         for task in tasks:
             self.receipt_path(task.number).unlink(missing_ok=True)
             results = []
-            for result in map(self._make_part, self.requests_of(task)):  # no name keeps a chunk that is done
+            for result in map(self._make_part, self.requests_of(task)):  # frees a chunk before reading the next
                 results.append(result)
                 unreported += result.file_bytes
                 if time.monotonic() - last_report > _REPORT_SECONDS:
@@ -255,29 +255,41 @@ class Preprocessor:
         skipped = []
         if isinstance(encoder, ChatEncoder):
             batches = parse_chunk(chunk, self.reading, partial(self._render, encoder))
+            add = partial(_add_chats, encoder)
         else:
             batches = parse_chunk(chunk, self.reading)
-        for number, (documents, bad_records) in enumerate(batches):
-            skipped += bad_records
-            cross_check = number % _BATCHES_PER_CHECK == 0
-            for place, key in enumerate(keys):
-                if isinstance(encoder, ChatEncoder):
-                    tokenized = encoder.encode_chats([chat for chat, _ in documents], cross_check=cross_check)
-                    spelled = sum(count for _, count in documents)
-                else:
-                    tokenized = encoder.encode([document[place] for document in documents], cross_check=cross_check)
-                    spelled = encoder.count_spelled(tokenized)
-                key.add(tokenized, len(documents), spelled)
+            add = partial(_add_texts, encoder)
+        for number, batch in enumerate(batches):
+            add(keys, batch.documents, cross_check=number % _BATCHES_PER_CHECK == 0)
+            skipped += batch.skipped
         write_part(path, keys, digest=digest, skipped=skipped)
         return len(skipped)
 
     def _render(self, encoder: ChatEncoder, conversation: Conversation) -> tuple["Rendered", int]:
-        """Also how many special tokens its messages spell."""
+        """The rendered chat, and how many special tokens its messages spell."""
         chat = encoder.render(conversation)
         check_texts([[chat.text]], self.reading)
         if not chat.text.strip():
             raise BadRecordError("the template makes no text of it")
         return chat, encoder.count_spelled_in(conversation)
+
+
+def _add_texts(
+    encoder: DocumentEncoder, keys: list[KeyTokens], documents: list[list[list[str]]], *, cross_check: bool
+) -> None:
+    """Tokenize a batch of documents, each of which has its texts for each key."""
+    for place, key in enumerate(keys):
+        tokenized = encoder.encode([document[place] for document in documents], cross_check=cross_check)
+        key.add(tokenized, len(documents), encoder.count_spelled(tokenized))
+
+
+def _add_chats(
+    encoder: ChatEncoder, keys: list[KeyTokens], chats: list[tuple["Rendered", int]], *, cross_check: bool
+) -> None:
+    """Tokenize a batch of what `Preprocessor._render` gives. Chats have a single key."""
+    (key,) = keys
+    tokenized = encoder.encode_chats([chat for chat, _ in chats], cross_check=cross_check)
+    key.add(tokenized, len(chats), sum(spelled for _, spelled in chats))
 
 
 def _is_reusable(path: Path, digest: str) -> bool:

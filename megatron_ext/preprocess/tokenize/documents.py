@@ -105,7 +105,7 @@ class DocumentEncoder:
 
     @cached_property
     def _is_special(self) -> NDArray[np.bool_]:
-        """For each id."""
+        """For each id, whether it is a special token."""
         table = np.zeros(self.tokenizer.vocab_size, np.bool_)
         table[list(self.tokenizer.special_ids)] = True
         return table
@@ -142,7 +142,7 @@ class DocumentEncoder:
 
 
 def _end_each(tokens: NDArray[np.integer], ends: list[int], end_token: int) -> NDArray[np.integer]:
-    """The tokens with `end_token` at each of `ends`, the last of which is their end. `np.insert` is the slower."""
+    """Put `end_token` after each document, given where each ends. Joining bytes is faster than `np.insert`."""
     view = tokens.data
     documents = [view[start:stop] for start, stop in pairwise([0, *ends])]
     separator = np.array(end_token, tokens.dtype).tobytes()

@@ -18,7 +18,7 @@ def reference_version() -> str:
 
 
 def with_bpe_type(tokenizer_json: bytes) -> bytes:
-    """For a file that does not say that its model is BPE, such as GPT-2's. Both libraries would parse it twice."""
+    """Name the model's type in a BPE file that omits it, such as GPT-2's. Both libraries would parse that twice."""
     fields = msgspec.json.decode(tokenizer_json, type=dict[str, msgspec.Raw])
     model = b'{"type":"BPE",' + bytes(fields["model"]).removeprefix(b"{")
     return msgspec.json.encode({**fields, "model": msgspec.Raw(model)})
