@@ -15,12 +15,13 @@ import time
 
 import psutil
 
+# The measured jobs had Megatron's own cross entropy.
 _SMALL = """--num-layers 12 --hidden-size 512 --num-attention-heads 8 --seq-length 1024 --max-position-embeddings 1024
-    --vocab-size 50257 --micro-batch-size 4 --global-batch-size 32 --bf16"""
+    --vocab-size 50257 --micro-batch-size 4 --global-batch-size 32 --bf16 --no-cross-entropy-loss-fusion"""
 _LARGE = """--num-layers 32 --hidden-size 4096 --num-attention-heads 32 --group-query-attention --num-query-groups 8
     --untie-embeddings-and-output-weights --seq-length 8192 --max-position-embeddings 8192 --vocab-size 131073
     --micro-batch-size 2 --global-batch-size 8 --bf16 --tensor-model-parallel-size 4 --use-distributed-optimizer
-    --overlap-grad-reduce --overlap-param-gather"""
+    --overlap-grad-reduce --overlap-param-gather --no-cross-entropy-loss-fusion"""
 _RECOMPUTE = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
 
 ON_H100 = {
@@ -72,6 +73,7 @@ def megatrons_formula(flags: str) -> float | None:
     """In MiB."""
     if not importlib.util.find_spec("megatron.training"):
         return None
+    flags = flags.replace("--no-cross-entropy-loss-fusion", "")  # which is a stock script's default
     words = [*flags.split(), "--tokenizer-type", "NullTokenizer", "--mock-data", "--train-iters", "1", "--lr", "1"]
     environment = os.environ | {"MEGATRON_EXT_CPU": "1", "WORLD_SIZE": "8", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
     printed = subprocess.check_output([sys.executable, "-c", _FORMULA, *words], env=environment, text=True)

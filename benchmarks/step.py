@@ -15,7 +15,7 @@ from megatron.core.transformer.enums import AttnMaskType
 
 import megatron_ext as mx
 from megatron_ext.checkup.jobs import seconds
-from megatron_ext.mcore.model.layers import Attention
+from megatron_ext.mcore.model.attention import Attention
 from megatron_ext.mcore.stock.bare_loop import BareLoop
 
 LENGTH = 128

@@ -53,7 +53,7 @@ def problems() -> list[str]:
     found = []
     if _has_bare_transformer_engine():
         found.append(
-            "transformer-engine is installed without its compiled parts, and then megatron.core fails to import. "
+            "transformer-engine is installed without its compiled parts, so only the back end 'local' works. "
             'Uninstall it, or run: pip install --no-build-isolation "transformer-engine[pytorch]"'
         )
     if _folder_of("apex") and not has_nvidia_apex():

@@ -3,7 +3,7 @@
 import pickle
 import socket
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar, cast
@@ -95,16 +95,23 @@ class World:
         (highest,) = self.maximum([float(bool(flag))])
         return highest > 0
 
-    def maximum(self, values: list[float]) -> list[float]:
-        """The largest of each value over all ranks.
+    def maximum(self, values: Sequence[float | torch.Tensor]) -> list[float]:
+        """The largest of each value over all ranks. The host waits for the device once at most.
 
         Args:
-            values: Equally many on all ranks.
+            values: Equally many on all ranks. Each is a number, or a tensor without dimensions on the device.
         """
-        if self.size == 1:
-            return values
-        tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        if self.size == 1 and not any(map(torch.is_tensor, values)):
+            return [float(value) for value in values]
+        numbers = [
+            value.double()
+            if isinstance(value, torch.Tensor)
+            else torch.full((), value, dtype=torch.float64, device=self.device)  # a copy from the host would wait too
+            for value in values
+        ]
+        tensor = torch.stack(numbers)
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 
     def broadcast_object(self, value: T) -> T:

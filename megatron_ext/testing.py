@@ -67,7 +67,8 @@ def run_on_ranks(function: Callable[..., T], ranks: int, *args: Any, timeout: fl
         ranks: How many ranks to start.
         *args: The function's arguments, the same on each rank. They and the results must be picklable.
         timeout: The seconds that the call may take, and any one collective in it.
-        cpu: Whether the ranks use the CPU and gloo. If not, each gets a GPU and NCCL.
+        cpu: Whether the ranks use the CPU and gloo. If not, each gets a GPU and NCCL. More ranks than GPUs
+            share them, which shows whether code is right and not how fast it is.
 
     Returns:
         The ranks' results, in rank order.
@@ -183,7 +184,10 @@ def _join_group(task: _Task, rank: int) -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     else:
         backend = "nccl"
-        torch.cuda.set_device(rank)
+        cards = torch.cuda.device_count()
+        if 0 < cards < task.ranks:  # NCCL takes one rank for each card of a host, so each rank passes for a host
+            os.environ.update(LOCAL_RANK=str(rank % cards), NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo")
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     timeout = timedelta(seconds=task.timeout)
     dist.init_process_group(backend, f"file://{task.store}", timeout, world_size=task.ranks, rank=rank)
 

@@ -10,11 +10,10 @@ os.environ[installs.CPU_VARIABLE] = "1"  # keeps CUDA-only libraries out of this
 
 
 def pytest_collection_modifyitems(items):
-    gpus = gpu_count()
-    for item in items:
-        for mark in item.iter_markers("gpu"):
-            if gpus < (needed := mark.args[0] if mark.args else 1):
-                item.add_marker(pytest.mark.skip(reason=f"needs {needed} CUDA devices"))
+    if not gpu_count():  # one is enough, as ranks can share it
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
 @pytest.fixture(scope="session")

@@ -62,8 +62,8 @@ def process(*parts, **options):
 
 
 def on_gpus(ranks, *values):
-    """A test's parameters, the first of which is the number of CUDA devices that it needs."""
-    return pytest.param(ranks, *values, marks=pytest.mark.gpu(ranks))
+    """A test's parameters, the first of which is the number of its ranks."""
+    return pytest.param(ranks, *values, marks=pytest.mark.gpu)
 
 
 def _pretrain(arguments):

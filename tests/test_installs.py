@@ -72,6 +72,24 @@ def test_doctor_explains_a_bare_transformer_engine_and_the_wrong_apex():
     assert result.returncode == 1 and "without its compiled parts" in result.stdout and "not NVIDIA's" in result.stdout
 
 
+def test_a_transformer_engine_that_does_not_import_leaves_the_local_back_end():
+    files = {"transformer_engine/__init__.py": "raise OSError('undefined symbol: cublasLtNew')"}
+    script = """
+import megatron_ext as mx
+from megatron_ext.cli import main
+from megatron_ext.mcore.runtime import backend
+print("status", main(["doctor"]))
+world = mx.initialize(mx.Layout(), cpu=True)
+sizes = dict(vocab_size=8, max_position_embeddings=8, num_layers=1, hidden_size=8, num_attention_heads=1)
+print("Logged:", backend.describe_model(mx.build_gpt(world, **sizes)))
+mx.build_gpt(world, **sizes, backend="te")
+"""
+    result = python(script, **files)
+    assert "status 1" in result.stdout and "Run `megatron-ext doctor`" not in result.stdout
+    assert "back end local" in (logged := result.stdout.split("Logged:")[1]) and "cublasLtNew" in logged
+    assert all(each in result.stderr.splitlines()[-1] for each in ("ConfigError", "cublasLtNew", "pip install"))
+
+
 def test_apex_without_its_extensions_is_named_before_its_optimizer_raises():
     """The stand-in does what Apex's Python-only build does: it imports, and its optimizers refuse to be made."""
     optimizers = """

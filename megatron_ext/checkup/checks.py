@@ -25,12 +25,22 @@ _LLAMA = {
     "use_distributed_optimizer": True,
 }
 _SMALL = {"num_layers": 2, "hidden_size": 128, "num_attention_heads": 4, "seq_length": 64}
+_WITH_EVERY_KERNEL = {
+    "backend": "local",
+    "bf16": True,
+    "fp8": "hybrid",
+    "qk_layernorm": True,
+    "num_moe_experts": 4,
+    "train_iters": 2,
+    "init_method_std": 0.1,
+}
 _FOR_A_GPU = {"num_layers": 8, "hidden_size": 2048, "num_attention_heads": 16, "seq_length": 1024, "bf16": True}
 
 # The relative difference that losses may have. A GPU may multiply fp32 matrices with 10 bits of precision.
 _ON_A_CPU = 1e-5
 _ON_A_GPU = 5e-3
 _IN_BF16 = 5e-2
+_OF_A_KERNEL = 2e-2  # for its tensors; the plain form rounds to 16 bits more often
 
 
 class Finding(NamedTuple):
@@ -54,6 +64,7 @@ class Checkup:
         yield learns
         if not learns.passed:
             return
+        yield from self._kernels()
         tolerance = _ON_A_CPU if self.cpu else _ON_A_GPU
         variants: dict[str, tuple[jobs.Values, float]] = {f"DP={self.ranks}": ({}, tolerance)}
         if self.ranks % 2 == 0:
@@ -92,6 +103,21 @@ class Checkup:
         first, last = self._reference[0], self._reference[-1]
         return last < first, f"in {_STEPS} steps, the loss goes from {first:.4f} to {last:.4f}"
 
+    def _kernels(self) -> Iterator[Finding]:
+        """On one rank. A kernel that cannot run here is slow and not wrong, so it passes."""
+        job = self._job(_WITH_EVERY_KERNEL)
+        try:
+            (found,) = run_on_ranks(jobs.kernel_differences, 1, job, timeout=2 * _SECONDS, cpu=self.cpu)
+        except Exception as error:
+            yield _failure("the kernels run", error)
+            return
+        for name, outcome in sorted(found.items()):
+            if isinstance(outcome, str):
+                yield Finding(f"the kernel {name} falls back to its plain form", True, outcome)
+            else:
+                detail = f"they differ by {outcome:.1e}, and may by {_OF_A_KERNEL:.0e}"
+                yield Finding(f"the kernel {name} equals its plain form", outcome <= _OF_A_KERNEL, detail)
+
     def _compare(self, values: jobs.Values, allowed: float) -> tuple[bool, str]:
         return _agreement(self._losses(values), self._reference, allowed)
 
@@ -112,7 +138,11 @@ def _attempt(check: str, work: Callable[[], tuple[bool, str]]) -> Finding:
     try:
         return Finding(check, *work())
     except Exception as error:  # a faulty machine can raise anything
-        return Finding(check, False, "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]))
+        return _failure(check, error)
+
+
+def _failure(check: str, error: Exception) -> Finding:
+    return Finding(check, False, "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]))
 
 
 def _agreement(losses: list[float], reference: list[float], allowed: float) -> tuple[bool, str]:

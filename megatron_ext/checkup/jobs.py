@@ -21,6 +21,15 @@ def losses(values: Values) -> list[float]:
     return [math.nan if result.loss is None else result.loss for result in trainer.run()]
 
 
+def kernel_differences(values: Values) -> dict[str, float | str]:
+    """For each kernel that this job calls: how far it is from its plain form, or why only that runs."""
+    from megatron_ext.kernels import check, kernel
+
+    with check.comparing() as differences:
+        losses(values)
+    return {**differences, **{each.name: each.failure for each in kernel.KERNELS if each.failure}}
+
+
 def step_times(values: Values) -> tuple[float, float]:
     """The median seconds of the Trainer's step and of Megatron's. They take turns, so that drift cancels."""
     from megatron_ext.mcore.stock.bare_loop import BareLoop

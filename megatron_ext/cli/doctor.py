@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections import Counter
 from dataclasses import dataclass
 
@@ -51,6 +52,7 @@ def run(options: DoctorOptions) -> int:
             problems.append(f"{type(error).__name__}: {error}")
     if options.train and not problems:
         problems += _try_training(options)
+    problems += _lesser_problems()
     print()
     if not problems:
         print("No known problem was found.")
@@ -113,6 +115,12 @@ def _print_megatron() -> None:
     print("\nWork-arounds that initialize() and adapt() put in force:")
     for workaround in workarounds.in_force():
         print(f"- {workaround.name}: {workaround.fault}")
+
+
+def _lesser_problems() -> list[str]:
+    """Training goes on despite them."""
+    broken = getattr(sys.modules.get("megatron_ext.mcore"), "BROKEN_TRANSFORMER_ENGINE", None)
+    return [broken] if broken else []
 
 
 def _problems_after_import() -> list[str]:

@@ -138,6 +138,13 @@ def _print_report(report: "Report") -> None:
     print(f"Pipeline bubble: {report.bubble:.1%}\nCheckpoint: {report.checkpoint_bytes / GIB:,.2f} GiB")
     if report.flops_per_step:
         print(f"FLOPs a step: {report.flops_per_step:.3g}")
+    busiest = max(report.stages, key=lambda stage: stage.per_step.bytes_moved)
+    works = {"A step": busiest.per_step, "  each microbatch": busiest.per_microbatch, "  once": busiest.once_a_step}
+    for name, work in works.items():
+        print(
+            f"{name}: {work.bytes_moved / 1e9:,.1f} GB moved outside matrix products and attention, "
+            f"{work.operations:,} operations, {work.host_waits:,} host waits"
+        )
     if report.gpu_hours is not None:
         print(f"GPU-hours at an MFU of {report.mfu:.0%}: {abbreviate(report.gpu_hours)}")
 

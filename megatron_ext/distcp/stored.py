@@ -18,7 +18,12 @@ from megatron_ext.distcp.table_of_contents import Contents, Place, StoredBoxes
 from megatron_ext.errors import ResumeError
 from megatron_ext.files import naming
 
-_EXPERTS_NORM = ("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm.")
+# The norms that have one name within Transformer Engine's linear layers, and another as modules by themselves.
+_NORMS = (
+    ("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm."),
+    ("self_attention.linear_q_up_proj.layer_norm_", "self_attention.q_layernorm."),
+    ("self_attention.linear_kv_up_proj.layer_norm_", "self_attention.kv_layernorm."),
+)
 
 
 class Overlap(NamedTuple):
@@ -123,10 +128,12 @@ class StoredTensors:
 
 
 def other_name(key: str) -> str:
-    """The norm before a layer's experts is named otherwise by Transformer Engine than by Megatron's local layers."""
-    for first, second in (_EXPERTS_NORM, _EXPERTS_NORM[::-1]):
-        if first in key:
-            return key.replace(first, second)
+    """The norm before a layer's experts, and those of latent attention, have another name on the other back end."""
+    for fused, apart in _NORMS:
+        if fused in key:
+            return key.replace(fused, apart)
+        if apart in key:
+            return key.replace(apart, fused)
     return key
 
 

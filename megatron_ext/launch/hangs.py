@@ -1,15 +1,20 @@
 """Which rank holds up a job. All the others time out too, and often first, so the order of failures does not tell."""
 
+import linecache
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 # faulthandler prints the main thread last, and each thread's innermost frame first.
 _INNERMOST = re.compile(rb'\(most recent call first\):\n +File "([^"\n]*)", line (\d+) in (.*)')
-_WAITS_FOR_OTHERS = re.compile(
-    r"torch/(distributed|cuda)/|megatron_ext/(parallel|step/metric_sums)\.py"
-    r"|megatron/core/.*(p2p_communication|schedules|param_and_grad_buffer|clip_grads)\.py"
+# NCCL's calls return at once. A rank waits for its peers where it next needs the device: at a read, or at any launch
+# once the device's queue is full. So all code that works on tensors may be waiting.
+_WORKS_ON_TENSORS = re.compile(
+    r"/torch/(?!utils/data/|_dynamo/|_inductor/codecache|serialization)|/torchinductor_|/(transformer_engine|triton|apex)/"
+    r"|/megatron/(?!core/datasets/)|/megatron_ext/(parallel\.py|step/|kernels/|train/stepper|loading/(buffers|batches))"
+    r"|/megatron_ext/mcore/(model|optim|schedule|runtime)/"
 )
+_READS_THE_DEVICE = re.compile(r"\.(item|tolist|cpu|numpy|synchronize)\(|\b(float|int|bool)\(")
 
 
 class Sighting(NamedTuple):
@@ -35,23 +40,39 @@ def culprit(ranks: Sequence[Sighting]) -> tuple[int, str] | None:
     for each in ranks:
         if each.is_stopped:
             return each.rank, "its process was stopped by a signal"
-    places = {each.rank: place for each in ranks if not each.has_given_up and (place := _busy_at(each.output))}
-    lagging = [each.rank for each in ranks if not each.has_given_up and _lags(each, ranks)]
-    rank = next(iter([each for each in lagging if each in places] or lagging or places), None)
+    suspects = [each for each in ranks if not each.has_given_up]
+    places = {each.rank: place for each in suspects if (place := _place_in(each.output))}
+    busy = [rank for rank, place in places.items() if not place.may_wait_for_others()]
+    lagging = [each.rank for each in suspects if _lags(each, ranks)]
+    rank = next(iter([each for each in lagging if each in busy] or lagging or busy), None)
     if rank is None:
         return None
-    if rank in places:
+    if rank in busy:
         return rank, f"it was stuck {places[rank]}"
-    return rank, "it has begun fewer collectives than the ranks that wait for it"
+    where = f", and was {places[rank]}" if rank in places else ""
+    return rank, f"it has begun fewer collectives than the ranks that wait for it{where}"
 
 
-def _busy_at(output: bytes) -> str | None:
-    """Where the main thread was, unless that is a wait for other ranks."""
+class _Place(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"in {self.function} ({self.file}, line {self.line})"
+
+    def may_wait_for_others(self) -> bool:
+        source = linecache.getline(self.file, self.line)  # a user's own script shows it only there
+        return bool(_WORKS_ON_TENSORS.search(f"/{self.file}") or _READS_THE_DEVICE.search(source))
+
+
+def _place_in(output: bytes) -> _Place | None:
+    """Where the main thread was."""
     frames = _INNERMOST.findall(output)
     if not frames:
         return None
     file, line, function = (each.decode(errors="replace") for each in frames[-1])
-    return None if _WAITS_FOR_OTHERS.search(file) else f"in {function} ({file}, line {line})"
+    return _Place(file, int(line), function)
 
 
 def _lags(one: Sighting, ranks: Sequence[Sighting]) -> bool:

@@ -78,14 +78,19 @@ class BatchBuffer:
         if samples.counted is not None:
             _write_at(buffer, self._counted_at, np.packbits(samples.counted, axis=1, bitorder="little"))
 
-    def microbatches(self, buffer: torch.Tensor, micro_batch_size: int) -> Iterator[Batch]:
-        """Widen the buffer into Megatron's dicts on its device, a few microbatches at a time."""
+    def microbatches(
+        self, buffer: torch.Tensor, micro_batch_size: int, on_host: torch.Tensor | None = None
+    ) -> Iterator[Batch]:
+        """Widen the buffer into Megatron's dicts on its device, a few microbatches at a time.
+
+        The rank that has read it also has it `on_host`, which saves a wait for the device.
+        """
         label_counts = buffer[: self._tokens_at].view(torch.int64).float()
         tokens = buffer[self._tokens_at : self._bits_at].view(_TOKEN_DTYPES[self.token_bytes]).view(self.rows, -1)
         starts_on_host = None
         starts = None
         if self.masks.need_boundaries:
-            starts_on_host = self._document_starts(buffer)
+            starts_on_host = self._document_starts(buffer if on_host is None else on_host)
             starts = torch.from_numpy(starts_on_host).to(buffer.device, non_blocking=True)
         builder = BatchBuilder(self.masks, self.seq_length, TorchOperations(buffer.device))
 

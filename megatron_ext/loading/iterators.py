@@ -98,7 +98,7 @@ class BatchReceiver:
         else:
             buffer = read.to(world.device, non_blocking=True)
         world.broadcast_batch(buffer)
-        microbatches = contents.microbatches(buffer, micro_batch_size)
+        microbatches = contents.microbatches(buffer, micro_batch_size, read)
         return (context_slice(each, world.context_rank, world.layout.context) for each in microbatches)
 
 

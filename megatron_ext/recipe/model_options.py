@@ -113,9 +113,7 @@ class ModelOptions(Options):
 
     bf16: bool = option(False, "compute in bfloat16, with fp32 weights in the optimizer", one_of="precision")
     fp16: bool = option(False, "compute in float16, with a scaled loss", one_of="precision")
-    fp8: Literal["e4m3", "hybrid"] | None = option(
-        None, "multiply matrices in fp8; needs Transformer Engine", flag="--fp8-format"
-    )
+    fp8: Literal["e4m3", "hybrid"] | None = option(None, "multiply matrices in fp8", flag="--fp8-format")
     fp8_recipe: Literal["tensorwise", "mxfp8", "blockwise"] | None = option(
         None, "how fp8 tensors are scaled (default: tensorwise)", needs="fp8"
     )

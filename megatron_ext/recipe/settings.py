@@ -114,6 +114,7 @@ def model_keywords(options: PretrainOptions, plan: Plan, earlier: Numerics | Non
     model["seed"] = options.data.seed
     model["vocab_size"] = vocab_size(options, plan)
     model["max_position_embeddings"] = flags.max_position_embeddings or plan.longest_seq_length
+    model["seq_length"] = plan.longest_seq_length
     model["backend"] = flags.backend.replace("transformer_engine", "te")
     model["ddp_config"] = options.ddp.values() | {"grad_reduce_in_fp32": _has_fp32_gradients(options, earlier)}
     if model["ddp_config"].get("fp8_param_gather"):

@@ -75,7 +75,7 @@ class Estimator:
         in_flight = min(self._microbatches(layout), layout.pipeline)
         tokens = self._tokens(layout) / layout.tensor
         kept = self._size("num_layers") / layout.pipeline * tokens * job.value_bytes * self._kept_values(choice)
-        logits = 4 * tokens * self._size("vocab_size")
+        logits = 2 * tokens * self._size("vocab_size")
         vocabulary = layout.pipeline * self._lasting_bytes(choice, "embedding.word_embeddings.")
         return layers + vocabulary + max(in_flight * kept, kept + logits)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from megatron_ext.layout import Layout
+from megatron_ext.mcore.runtime.fake.work import Work
 from megatron_ext.recipe.plan import layout_from
 from megatron_ext.rehearse.hardware import GPU
 from megatron_ext.rehearse.job import Job, RecipeJob
@@ -20,6 +21,9 @@ class StageReport:
         peak_bytes: Of its allocated tensors, without the margin. The next five are its parts.
         resting_bytes: Between two steps.
         bytes_sent: In a step, by process group.
+        per_microbatch: The work of one forward and one backward pass.
+        once_a_step: The rest: mostly the update.
+        per_step: All together.
     """
 
     peak_bytes: int
@@ -30,6 +34,9 @@ class StageReport:
     logits: int
     resting_bytes: int
     bytes_sent: dict[str, int]
+    per_microbatch: Work
+    once_a_step: Work
+    per_step: Work
 
 
 @dataclass(frozen=True)
@@ -117,7 +124,15 @@ def summarize(job: Job, stages: Sequence[Stage], ranks: int, gpu: GPU, mfu: floa
         mfu=mfu,
         gpu_hours=hours,
         stages=[
-            StageReport(stage.peak_bytes, **stage.parts, resting_bytes=stage.resting_bytes, bytes_sent=stage.sent)
+            StageReport(
+                stage.peak_bytes,
+                **stage.parts,
+                resting_bytes=stage.resting_bytes,
+                bytes_sent=stage.sent,
+                per_microbatch=stage.microbatch_work,
+                once_a_step=stage.other_work,
+                per_step=stage.other_work.plus(stage.microbatch_work, outline.microbatches),
+            )
             for stage in stages
         ],
     )

@@ -22,6 +22,7 @@ from megatron_ext.mcore.runtime import fake
 from megatron_ext.mcore.runtime.fake.kernels import Kernels
 from megatron_ext.mcore.runtime.fake.meter import Meter
 from megatron_ext.mcore.runtime.fake.rank import FakeRank
+from megatron_ext.mcore.runtime.fake.work import Work
 from megatron_ext.plan import Plan
 from megatron_ext.rehearse.job import Job
 from megatron_ext.runfolder.architecture import Architecture
@@ -89,6 +90,8 @@ class Stage:
         sent: The bytes that a rank sends in a step, in each process group.
         saved: The bytes of each tensor in a checkpoint that the stage has a part of.
         synchronisations: The functions that had the host wait in the second step, and how often.
+        microbatch_work: That of one forward and one backward pass.
+        other_work: What a step does once: mostly the update.
     """
 
     outline: Outline
@@ -100,6 +103,8 @@ class Stage:
     sent: dict[str, int]
     saved: dict[str, int]
     synchronisations: dict[str, int]
+    microbatch_work: Work
+    other_work: Work
 
     @property
     def peak_bytes(self) -> int:
@@ -136,13 +141,28 @@ def rehearse_stage(job: Job, setting: Setting, number: int) -> Stage:
     meter.restart()
     rank.collectives.sent.clear()
     rank.device.synchronisations.clear()
+    rank.device.work.restart()
     next(steps)
+    microbatch_work = rank.device.work.of_a_microbatch()
+    other_work = rank.device.work.total.plus(microbatch_work, -counts[1])
     sent = _extrapolated(first_sent, rank.collectives.sent, counts, outline.microbatches)
     synchronisations = dict(rank.device.synchronisations)
     resting = sum(meter.live.values())
     saved = _snapshot(trainer, outline.weights)
     history = _thinned(np.array([*meter.history, tuple(meter.live.values())]))
-    return Stage(outline, rank.kernels, rank.left_out, meter.peak, history, resting, sent, saved, synchronisations)
+    return Stage(
+        outline,
+        rank.kernels,
+        rank.left_out,
+        meter.peak,
+        history,
+        resting,
+        sent,
+        saved,
+        synchronisations,
+        microbatch_work,
+        other_work,
+    )
 
 
 def _outline(trainer: Trainer) -> Outline:

@@ -322,9 +322,12 @@ class Setup:
         layout = self._world.layout
         packed = {data.masks.reset_attention_mask and layout.context == 1 for data in all_data}  # as one long row
         seq_length, *others = plan.seq_lengths.lengths_between(self._state.consumed_samples, plan.samples)
-        if self._config.tp_comm_overlap and {*others, *(data.seq_length for data in all_data[1:])} - {seq_length}:
-            raise ConfigError("tp_comm_overlap has buffers for one sequence length. Resume with each length in turn.")
-        backend.prepare_overlapped_messages(self._config, seq_length * layout.micro_batch_size // layout.context)
+        if self._config.tp_comm_overlap:
+            if {*others, *(data.seq_length for data in all_data[1:])} - {seq_length}:
+                raise ConfigError(
+                    "tp_comm_overlap has buffers for one sequence length. Resume with each length in turn."
+                )
+            backend.check_overlapped_messages(seq_length * layout.micro_batch_size // layout.context)
         if forward_step is not None or len(packed) > 1:
             return PipelineScheduler(self._world, self._state.chunks, forward_step)
         return PipelineScheduler(self._world, self._state.chunks, seq_length=seq_length, packed=packed.pop())

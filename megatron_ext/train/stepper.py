@@ -63,6 +63,7 @@ class Stepper:
     norm_interval: int
     recovery: Recovery | None = None
     is_updating: bool = False
+    _update_seconds: float = 0.0
 
     def take_step(self) -> StepResult:
         """A collective."""
@@ -83,17 +84,24 @@ class Stepper:
             state.rope.select(seq_length)
             seed_step(self.world, self.seed, step)
             chunks.set_training(state.chunks, True)
-            output = self.scheduler.forward_backward_step(data, by_sample=True)
+            output = self.scheduler.forward_backward_step(data, by_sample=True, scale_gradients=False)
             loss = math.nan if output.loss is None else output.loss
             batch_size = self.calculator.get_current_running_global_batch_size()
             self._notice_other_data(start, batch_size)
             is_spike = bool(output.tokens) and state.health.is_spike(loss, self.spike_margin)
             skip = self.recovery is not None and self.recovery.skips(step, is_spike)
             self.is_updating = True
-            updates, metrics = optimizers.update(self.world, state.optimizers, state.policies, step, rolled_back=skip)
-            waited = data.seconds_waited - waited_before
-            elapsed = time.perf_counter() - started
-            seconds, longest_wait, memory = self.world.maximum([elapsed, waited, self._peak_memory()])
+            own_norms = optimizers.measure(state.optimizers)
+            measured = time.perf_counter()
+            # The timings travel with the norms, to save a wait. So the update counted is that of the step before.
+            own_seconds = measured - started + self._update_seconds
+            seconds, longest_wait, memory, *norms = self.world.maximum(
+                [own_seconds, data.seconds_waited - waited_before, self._peak_memory(), *own_norms]
+            )
+            updates, metrics = optimizers.update(
+                state.optimizers, state.policies, step, norms, output.gradient_factor, rolled_back=skip
+            )
+            self._update_seconds = time.perf_counter() - measured
         state.step = step
         state.consumed_samples += batch_size
         self.is_updating = False

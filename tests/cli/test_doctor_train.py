@@ -11,6 +11,7 @@ def test_a_sound_machine_passes():
     assert status == 0, output
     for check in ("one CPU rank learns", "DP=2", "TP=2", "PP=2", "bf16", "a saved and resumed run", "a step can be"):
         assert f"- ok, {check}" in output
+    assert "- ok, the kernel experts.grouped_product equals its plain form" in output
     assert "ms in a bare Megatron loop" in output
 
 
@@ -39,7 +40,7 @@ def test_a_planted_fault_is_found(monkeypatch):
     assert "they differ by" in output.split("FAILED, DP=3")[1].splitlines()[0]
 
 
-@pytest.mark.gpu(1)
+@pytest.mark.gpu
 def test_the_gpus_pass(monkeypatch):
     monkeypatch.delenv("MEGATRON_EXT_CPU")
     status, output = command("doctor --train")

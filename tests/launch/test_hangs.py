@@ -67,3 +67,28 @@ def test_of_ranks_that_all_wait_on_their_devices_the_one_with_the_fewest_collect
     # Rank 3 is stuck, rank 2 waits for it in their tensor group, and ranks 0 and 1 wait for both.
     ranks = [seen(0, tp0=9, dp0=5), seen(1, tp0=9, dp1=5), seen(2, tp1=8, dp0=4), seen(3, tp1=7, dp1=4)]
     assert culprit(ranks)[0] == 3 and culprit(ranks[:2]) is None
+
+
+def stuck(rank, file, collectives=5):
+    stack = f'Thread 0x1 (most recent call first):\n  File "{file}", line 1 in work\n'
+    return Sighting(rank, False, False, stack.encode(), {"all": collectives})
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        "/env/megatron/core/transformer/moe/token_dispatcher.py",
+        "/env/megatron/core/optimizer/optimizer.py",
+        "/env/megatron_ext/loading/buffers.py",
+        "/env/megatron_ext/mcore/optim/optimizer.py",
+        "/env/transformer_engine/pytorch/module/linear.py",
+        "/env/torch/autograd/graph.py",
+        "script.py",
+    ],
+)
+def test_a_rank_that_waits_for_its_device_is_not_blamed(file):
+    Path("script.py").write_text("print(loss.item())")
+    waiting = [stuck(0, file), stuck(1, file)]
+    assert culprit(waiting) is None
+    assert culprit([*waiting, stuck(2, file, collectives=4)])[0] == 2
+    assert culprit([*waiting, stuck(2, "/env/megatron_ext/corpus/reader.py")])[0] == 2

@@ -50,6 +50,8 @@ def create_state(member: MegatronOptimizer, *, loading: bool) -> None:
     if not member.optimizer.state:
         if loading and isinstance(member, DistributedOptimizer):
             member.load_state_dict(member.state_dict())  # its own way to make room, in whichever precision
+        elif member.config.use_precision_aware_optimizer:
+            _initialize_precision_aware(member.optimizer)
         else:
             member.init_state_fn(member.optimizer, member.config)
     if not loading:
@@ -113,6 +115,15 @@ def _loss_scale(optimizer: MegatronOptimizer) -> dict[str, int | float] | None:
         if isinstance(value, torch.Tensor):
             state[name] = value.item()
     return state
+
+
+def _initialize_precision_aware(optimizer: Any) -> None:
+    """As the first step of Transformer Engine's Adam does. Megatron's call lacks the second argument."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            optimizer.initialize_state(
+                parameter, optimizer.store_param_remainders and parameter.dtype == torch.bfloat16
+            )
 
 
 def _fill_momentum(optimizer: torch.optim.Optimizer, _config: OptimizerConfig) -> None:

@@ -20,7 +20,7 @@ from megatron.core.dist_checkpointing.mapping import (
 from megatron.core.dist_checkpointing.utils import force_all_tensors_to_non_fp8
 
 from megatron_ext.distcp.pieces import Piece
-from megatron_ext.mcore.model.chunks import Chunk, sharded_weights, unwrap
+from megatron_ext.mcore.model.chunks import Chunk, note_exact_values, sharded_weights, unwrap
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,9 @@ def state_of_chunk(chunk: Chunk) -> LiveState:
     def load(values: StateDict) -> None:
         tensors = {name: values[name] for name, entry in sharded.items() if not isinstance(entry, ShardedObject)}
         unwrap(chunk).load_state_dict(tensors, strict=False)
+        for name, parameter in unwrap(chunk).named_parameters():
+            if name in tensors:
+                note_exact_values(parameter, tensors[name])
 
     return state_of(sharded, load)
 

@@ -77,6 +77,12 @@ def sharded_weights(chunk: Chunk, stacked: bool = True) -> ShardedStateDict:
     return unwrap(chunk).sharded_state_dict(metadata=checkpoint_metadata(stacked))
 
 
+def note_exact_values(parameter: torch.Tensor, values: torch.Tensor) -> None:
+    """After writing them to it. An optimizer takes an fp8 parameter's main weights from a copy on the host."""
+    if (exact := getattr(parameter, "_high_precision_init_val", None)) is not None:
+        exact.copy_(values)
+
+
 def vocab_size(chunk: Chunk) -> int | None:
     """Without padding, where that is known."""
     model = unwrap(chunk)
@@ -92,7 +98,10 @@ def check_positions(chunk: Chunk, seq_length: int) -> None:
 
 
 def named_parameters(chunk: Chunk) -> Iterator[tuple[str, torch.nn.Parameter]]:
-    """By the names that they have in one process. Megatron counts layers and experts anew on each rank."""
+    """By the names that they have in one process. Megatron counts layers and experts anew on each rank.
+
+    A stack of experts comes once for each expert of the layer, under the name that Megatron's own have.
+    """
     model = unwrap(chunk)
     numbers = _global_numbers(model)
     tied = getattr(model, "share_embeddings_and_output_weights", False)
@@ -102,7 +111,12 @@ def named_parameters(chunk: Chunk) -> Iterator[tuple[str, torch.nn.Parameter]]:
             continue
         parts = name.split(".")
         renamed = [str(numbers.get(".".join(parts[: end + 1]), part)) for end, part in enumerate(parts)]
-        yield ".".join(renamed), parameter
+        name = ".".join(renamed)
+        if parameter.dim() == 3 and ".experts.linear_" in name:
+            for number in range(model.config.num_moe_experts):
+                yield name.replace(".experts.", f".experts.local_experts.{number}."), parameter
+        else:
+            yield name, parameter
 
 
 def _global_numbers(model: Chunk) -> dict[str, int]:

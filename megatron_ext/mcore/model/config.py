@@ -1,6 +1,6 @@
 """Megatron's `TransformerConfig` for `build_gpt`, without the settings that would be ignored or fail later."""
 
-import importlib.util
+import os
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -10,10 +10,12 @@ from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.enums import AttnBackend
 
-from megatron_ext.errors import ConfigError, whole
+from megatron_ext.errors import ConfigError, one_of, whole
+from megatron_ext.kernels import fp8
 from megatron_ext.layout import Layout, check_multiple
 from megatron_ext.mcore import VERSION, arguments
 from megatron_ext.mcore.arguments import Need
+from megatron_ext.mcore.model.fast import Fusions, has_apex_weight_gradients
 from megatron_ext.options import Range
 
 Fields: TypeAlias = Mapping[str, Any]
@@ -45,10 +47,22 @@ _RANGES = {
     "moe_expert_capacity_factor|softmax_scale|moe_router_topk_scaling_factor": Range(above=0),
     "(hidden|attention)_dropout|moe_input_jitter_eps": Range(0, below=1),
 }
+_FP8_GRADIENTS = {"e4m3": fp8.E4M3, "hybrid": fp8.E5M2}
+_FP8_OF_TRANSFORMER_ENGINE = (
+    "fp8_param",
+    "fp8_dot_product_attention",
+    "fp8_multi_head_attention",
+    "fp8_output_proj",
+    "moe_router_padding_for_fp8",
+    "moe_router_padding_for_quantization",
+)
+_CHANGING_SWIGLU = {"activation_func", "gated_linear_unit", "glu_linear_offset", "activation_func_clamp_value"}
 _SIZES = ("kv_channels", "ffn_hidden_size", "num_query_groups", "moe_ffn_hidden_size", "moe_router_topk")
 
 
-def make_config(layout: Layout, backend: str, swiglu: bool, uses_rope: bool, given: Fields) -> TransformerConfig:
+def make_config(
+    layout: Layout, backend: str, swiglu: bool, uses_rope: bool, given: Fields
+) -> tuple[TransformerConfig, Fusions]:
     """The user's fields over our defaults, and those that follow from the layout and the back end."""
     _check_given(layout, given)
     fixed = _fixed(layout, backend)
@@ -56,15 +70,37 @@ def make_config(layout: Layout, backend: str, swiglu: bool, uses_rope: bool, giv
         raise ConfigError(f"{min(clash)} comes from the Layout or the back end, and cannot be given to build_gpt.")
     kind = MLATransformerConfig if given.get("multi_latent_attention") else TransformerConfig
     defaults = {**_defaults(layout, backend, swiglu, given), **_speed_defaults(layout, backend, uses_rope, given)}
+    fields = {**defaults, **arguments.with_named_values(given, _BY_NAME)}
+    fusions = _take_fusions(backend, fields)
     try:
-        config = kind(**{**defaults, **arguments.with_named_values(given, _BY_NAME)}, **fixed)
+        config = kind(**fields, **fixed)
     except (AssertionError, ValueError, TypeError) as error:
         raise ConfigError(f"Megatron refuses the model's settings: {error}") from None
     _check_resolved(layout, config)
     if config.num_moe_experts:
         _check_experts(layout, config)
-    arguments.warn_of_idle(arguments.changed(given, kind), _needs(backend, config))
-    return config
+    if backend == "te":  # its attention reads this variable, and Megatron insists that the two agree
+        os.environ["NVTE_APPLY_QK_LAYER_SCALING"] = str(int(config.apply_query_key_layer_scaling))
+    arguments.warn_of_idle(arguments.changed(given, kind), _needs(backend, config, fusions))
+    return config, fusions
+
+
+def _take_fusions(backend: str, fields: dict[str, Any]) -> Fusions:
+    """Remove the fields that our own kernels serve."""
+    one_of("cross_entropy_fusion_impl", fields.pop("cross_entropy_fusion_impl", "native"), ("native", "te"))
+    loss = fields.pop("cross_entropy_loss_fusion", True)
+    if backend == "te":
+        return Fusions(loss)
+    recipe = None
+    if fp8_format := fields.pop("fp8", None):
+        one_of("fp8", fp8_format, _FP8_GRADIENTS)
+        if fields["fp8_recipe"] != "tensorwise":
+            raise ConfigError(f"the fp8 recipe {fields['fp8_recipe']!r} needs the back end 'te'. Use 'tensorwise'.")
+        for name in _FP8_OF_TRANSFORMER_ENGINE:
+            if fields.get(name):
+                raise ConfigError(f"{name} needs the back end 'te'. On 'local', fp8 is for the dense linear layers.")
+        recipe = fp8.Recipe(_FP8_GRADIENTS[fp8_format], fields.get("fp8_wgrad", True))
+    return Fusions(loss, fields.pop("apply_rope_fusion", True), fields.pop("moe_permute_fusion", True), recipe)
 
 
 def _fixed(layout: Layout, backend: str) -> Fields:
@@ -89,6 +125,7 @@ def _defaults(layout: Layout, backend: str, swiglu: bool, given: Fields) -> Fiel
         defaults["gated_linear_unit"] = True
         defaults["activation_func"] = torch.nn.functional.silu
         defaults["ffn_hidden_size"] = mlp_width
+        defaults["bias_activation_fusion"] = not given.keys() & _CHANGING_SWIGLU
     if given.get("num_moe_experts"):
         defaults["moe_token_dispatcher_type"] = "alltoall"
         defaults["moe_ffn_hidden_size"] = given.get("ffn_hidden_size", mlp_width) or 4 * given["hidden_size"]
@@ -107,16 +144,13 @@ def _speed_defaults(layout: Layout, backend: str, uses_rope: bool, given: Fields
         "bias_dropout_fusion": True,
         "overlap_p2p_comm": overlaps_messages,
         "batch_p2p_comm": not overlaps_messages,
-        "moe_grouped_gemm": backend == "te" and bool(given.get("num_moe_experts")),
+        "moe_grouped_gemm": bool(given.get("num_moe_experts")),
+        "gradient_accumulation_fusion": True,
     }
     if backend == "te":
         has_rope_kernel = given.get("rope_type", "yarn") == "yarn" or not given.get("multi_latent_attention")
         defaults["apply_rope_fusion"] = uses_rope and has_rope_kernel
         defaults["persist_layer_norm"] = True
-        # The output layer is not Transformer Engine's, and needs Apex's kernel for this.
-        defaults["gradient_accumulation_fusion"] = (
-            importlib.util.find_spec("fused_weight_gradient_mlp_cuda") is not None
-        )
     return defaults
 
 
@@ -143,6 +177,13 @@ def _check_given(layout: Layout, given: Fields) -> None:
     layout.check_model(layers, heads, given.get("num_query_groups"), given.get("num_moe_experts"))
     if not given.get("kv_channels"):
         check_multiple(given["hidden_size"], "hidden_size", heads, "num_attention_heads")
+    if given.get("tp_comm_overlap") and not layout.sequence_parallel:
+        raise ConfigError("tp_comm_overlap overlaps the messages of sequence parallelism, so it needs that.")
+    for name in ("cross_entropy_loss_fusion", "tp_comm_overlap"):
+        if given.get("deterministic_mode") and given.get(name):
+            raise ConfigError(f"deterministic_mode does not go with {name}, as in Megatron. Leave one out.")
+    if given.get("defer_embedding_wgrad_compute") and not has_apex_weight_gradients():
+        raise ConfigError("defer_embedding_wgrad_compute needs Apex's fused_weight_gradient_mlp_cuda.")
     if given.get("fp8") and given.get("fp8_recipe") == "delayed":
         raise ConfigError(
             "the fp8 recipe 'delayed' keeps its state in a pickle, which we do not load. Use 'tensorwise'."
@@ -177,7 +218,7 @@ def _check_experts(layout: Layout, config: TransformerConfig) -> None:
         )
 
 
-def _needs(backend: str, config: TransformerConfig) -> list[Need]:
+def _needs(backend: str, config: TransformerConfig, fusions: Fusions) -> list[Need]:
     """The settings that Megatron accepts and then passes over, unless something else is there."""
     balancing = config.moe_router_load_balancing_type
     has_balancing_loss = "aux_loss" in str(balancing)  # one name, or a list of names
@@ -201,13 +242,18 @@ def _needs(backend: str, config: TransformerConfig) -> list[Need]:
         Need("moe_shared_expert_.*", "moe_shared_expert_intermediate_size", config.moe_shared_expert_intermediate_size),
         Need("recompute_(method|num_layers)", "recompute_granularity='full'", config.recompute_granularity == "full"),
         Need("recompute_modules", "recompute_granularity='selective'", config.recompute_granularity == "selective"),
-        Need("fp8_.*|first_last_layers_bf16|num_layers_at_(start|end)_in_bf16|tp_only_amax_red", "fp8", config.fp8),
+        Need("moe_grouped_gemm", "experts without biases", backend == "te" or not config.add_bias_linear),
+        Need(
+            "fp8_.*|first_last_layers_bf16|num_layers_at_(start|end)_in_bf16|tp_only_amax_red",
+            "fp8",
+            config.fp8 or fusions.fp8,
+        ),
         Need("glu_linear_offset|activation_func_clamp_value", "a gated MLP", config.gated_linear_unit),
         Need("mtp_.*|.*_mtp.*", "mtp_num_layers", config.mtp_num_layers),
         Need("window_attn_skip_freq", "window_size", config.window_size),
         Need(
             "attention_backend|persist_layer_norm|memory_efficient_layer_norm|log_max_attention_logit|tp_comm_.*"
-            "|cp_comm_type",
+            "|cp_comm_type|fp8_(margin|interval|amax_.*)|tp_only_amax_red",
             "the back end 'te'",
             backend == "te",
         ),

@@ -13,6 +13,7 @@ from megatron_ext.errors import ConfigError, one_of, whole
 from megatron_ext.layout import check_multiple
 from megatron_ext.mcore import arguments
 from megatron_ext.mcore.arguments import Need
+from megatron_ext.mcore.model import fast
 from megatron_ext.mcore.model.chunks import Chunk, sharded_weights
 from megatron_ext.mcore.model.config import Fields, make_config
 from megatron_ext.mcore.model.initial_weights import draw_weights
@@ -50,6 +51,7 @@ def build_gpt(
     ddp_config: Fields | None = None,
     mask_vocab_padding: bool = False,
     forward_only: bool = False,
+    seq_length: int | None = None,
     **transformer_config: Any,
 ) -> list[Chunk]:
     """Build this rank's part of a GPT, Llama-style or MoE model.
@@ -78,6 +80,7 @@ def build_gpt(
         ddp_config: Further fields of Megatron's `DistributedDataParallelConfig`, such as `bucket_size`.
         mask_vocab_padding: Give the vocabulary's padding no probability. In Megatron, it takes part in the softmax.
         forward_only: Leave out the wrapper for data parallelism, and with it the memory for gradients.
+        seq_length: For `tp_comm_overlap`, whose buffers fit one length. By default `max_position_embeddings`.
         **transformer_config: Further fields of Megatron's `TransformerConfig`, such as `bf16` or `num_moe_experts`, and
             with `multi_latent_attention`, of its `MLATransformerConfig`.
 
@@ -90,7 +93,7 @@ def build_gpt(
     if fake.current:
         transformer_config = fake.current.local_fields(backend, transformer_config)
         backend = "local"
-    chosen = backends.choose(backend, fp8=bool(transformer_config.get("fp8")))
+    chosen = backends.choose(backend)
     sizes = {
         "num_layers": whole("num_layers", num_layers),
         "hidden_size": whole("hidden_size", hidden_size),
@@ -99,7 +102,9 @@ def build_gpt(
     fields = sizes | transformer_config
     if fields.get("multi_latent_attention"):
         fields |= {"rotary_base": rotary_base, "rotary_percent": rotary_percent}  # it has a rope of its own
-    config = make_config(layout, chosen, swiglu, position_embedding_type == "rope", fields)
+    if forward_only:
+        fields["gradient_accumulation_fusion"] = False  # there are no buffers
+    config, fusions = make_config(layout, chosen, swiglu, position_embedding_type == "rope", fields)
     _check_rope(config, position_embedding_type, rotary_base, rotary_percent, rope_scaling_factor)
     _warn_of_idle(
         {"rotary_base": rotary_base, "rotary_percent": rotary_percent, "seed": whole("seed", seed, 0)},
@@ -112,25 +117,30 @@ def build_gpt(
         "overlap_param_gather": overlap_param_gather,
     }
     wrapping = make_ddp_config(layout, switches, ddp_config or {})
+    if config.tp_comm_overlap and chosen == "te":
+        length = whole("seq_length", seq_length or max_position_embeddings)
+        backends.prepare_overlapped_messages(config, length * layout.micro_batch_size // layout.context)
     chunks = []
     for stage in range(layout.virtual):
         vp_stage = stage if layout.virtual > 1 else None
-        model = GPTModel(
-            config,
-            backends.block_spec(config, chosen, vp_stage),
-            mtp_block_spec=backends.prediction_spec(config, chosen, vp_stage),
-            vocab_size=padded_vocab_size,
-            max_sequence_length=whole("max_position_embeddings", max_position_embeddings),
-            pre_process=world.is_first_stage and stage == 0,
-            post_process=world.is_last_stage and stage == layout.virtual - 1,
-            share_embeddings_and_output_weights=not untie_embeddings_and_output_weights,
-            position_embedding_type=position_embedding_type,
-            rotary_base=rotary_base,
-            rotary_percent=rotary_percent,
-            rope_scaling=rope_scaling_factor is not None,
-            rope_scaling_factor=rope_scaling_factor,
-            vp_stage=vp_stage,
-        ).to(world.device)
+        with fast.without_needing_apex():
+            model = GPTModel(
+                config,
+                backends.block_spec(config, chosen, vp_stage),
+                mtp_block_spec=backends.prediction_spec(config, chosen, vp_stage),
+                vocab_size=padded_vocab_size,
+                max_sequence_length=whole("max_position_embeddings", max_position_embeddings),
+                pre_process=world.is_first_stage and stage == 0,
+                post_process=world.is_last_stage and stage == layout.virtual - 1,
+                share_embeddings_and_output_weights=not untie_embeddings_and_output_weights,
+                position_embedding_type=position_embedding_type,
+                rotary_base=rotary_base,
+                rotary_percent=rotary_percent,
+                rope_scaling=rope_scaling_factor is not None,
+                rope_scaling_factor=rope_scaling_factor,
+                vp_stage=vp_stage,
+            ).to(world.device)
+        fast.use_kernels(model, fusions)
         # Megatron's model keeps neither of these two, and the architecture needs them.
         model.unpadded_vocab_size = vocab_size
         model.rotary_scaling = rope_scaling_factor or False

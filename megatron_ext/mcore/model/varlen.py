@@ -12,6 +12,7 @@ from megatron_ext.errors import ConfigError
 
 _CAUSAL_FROM_THE_END = 2  # the efficient kernel's code for it
 _FLASH_WIDEST_HEAD = 256
+_QUERIES_IN_A_BAND = 1024
 
 
 class Side(NamedTuple):
@@ -45,7 +46,10 @@ def attend(
 
     With a `window`, a query sees its own key and so many before it.
     """
-    if query.device.type == "cpu":
+    if window is not None and window >= max(keys.lengths) - 1:
+        window = None
+    # The efficient kernel takes a window too, but its backward pass then gives wrong gradients.
+    if query.device.type == "cpu" or (window is not None and not _flash_can_take(query, value)):
         parts = zip(query.split(queries.lengths), key.split(keys.lengths), value.split(keys.lengths), strict=True)
         return torch.cat([_attend_to_one(*part, dropout, scale, window) for part in parts])
     sizes = (queries.ends, keys.ends, max(queries.lengths), max(keys.lengths))
@@ -58,9 +62,8 @@ def attend(
     heads_in_group = query.shape[1] // key.shape[1]
     key = key.repeat_interleave(heads_in_group, 1)
     value = value.repeat_interleave(heads_in_group, 1)
-    limits = {} if window is None else {"window_size": window + 1}  # this kernel counts the own key too
     outputs = torch.ops.aten._efficient_attention_forward(
-        query[None], key[None], value[None], None, *sizes, dropout, _CAUSAL_FROM_THE_END, True, scale=scale, **limits
+        query[None], key[None], value[None], None, *sizes, dropout, _CAUSAL_FROM_THE_END, True, scale=scale
     )
     return torch.squeeze(outputs[0], 0)
 
@@ -74,7 +77,24 @@ def _flash_can_take(query: torch.Tensor, value: torch.Tensor) -> bool:
 def _attend_to_one(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout: float, scale: float | None, window: int | None
 ) -> torch.Tensor:
-    may_look = torch.ones(len(query), len(key), dtype=torch.bool).tril(len(key) - len(query))
+    """With a window, one band of queries at a time, so that time and memory grow with the length and not its square."""
+    if window is None or (dropout and query.device.type == "cpu"):  # bands would change which weights are dropped
+        return _attend_masked(query, key, value, dropout, scale, window)
+    outputs = []
+    start = len(key) - len(query)
+    for band in query.split(_QUERIES_IN_A_BAND):
+        seen = slice(max(0, start - window), start + len(band))
+        outputs.append(_attend_masked(band, key[seen], value[seen], dropout, scale, window))
+        start += len(band)
+    return torch.cat(outputs)
+
+
+def _attend_masked(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout: float, scale: float | None, window: int | None
+) -> torch.Tensor:
+    if query.is_cuda:  # its kernel for masks takes no grouped queries
+        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+    may_look = torch.ones(len(query), len(key), dtype=torch.bool, device=query.device).tril(len(key) - len(query))
     if window is not None:
         may_look = may_look.triu(len(key) - len(query) - window)
     heads_first = [each.transpose(0, 1)[None] for each in (query, key, value)]

@@ -12,9 +12,8 @@ from megatron.core.transformer.module import MegatronModule
 
 from megatron_ext.errors import ConfigError
 from megatron_ext.mcore.model.chunks import as_list, check_wrapped, named_parameters, unwrap
-from megatron_ext.mcore.optim import main_weights, settings
+from megatron_ext.mcore.optim import fused, main_weights, settings
 from megatron_ext.mcore.runtime import backend, groups
-from megatron_ext.parallel import World
 from megatron_ext.step.policy import DEFAULT_NAME, StepPolicy, Update
 
 
@@ -70,12 +69,15 @@ def _left_out(chunks: Sequence[MegatronModule], is_chosen: Callable[[str], bool]
     """The trainable parameters that `is_chosen` does not pick."""
     if is_chosen is None:
         return []
-    left_out: list[torch.Tensor] = []
+    chosen: dict[torch.Tensor, bool] = {}
     for chunk in chunks:
         for name, parameter in named_parameters(chunk):
-            if parameter.requires_grad and not is_chosen(name):
-                left_out.append(parameter)
-    return left_out
+            if chosen.setdefault(parameter, bool(is_chosen(name))) != bool(is_chosen(name)):
+                raise ConfigError(
+                    f"`parameters` tells {name} from the other experts of its layer, and they are one parameter. To "
+                    "train single experts, give build_gpt moe_grouped_gemm=False."
+                )
+    return [parameter for parameter, is_in in chosen.items() if parameter.requires_grad and not is_in]
 
 
 @contextmanager
@@ -138,10 +140,11 @@ def _grad_scalers(optimizers: Mapping[str, MegatronOptimizer]) -> list[MegatronG
 
 
 def connect(chunks: Sequence[MegatronModule], optimizers: Mapping[str, MegatronOptimizer]) -> None:
-    """Have the optimizers follow the model's weights, and the model their loss scale. It may be called again."""
+    """Fuse the optimizers, have them follow the model's weights, and the model their loss scale. It may be repeated."""
     for optimizer in optimizers.values():
         for member in members(optimizer):
             main_weights.follow_model(member)
+            fused.fuse_adam(member)
     _connect_loss_scale(chunks, optimizers)
 
 
@@ -160,40 +163,46 @@ def _connect_loss_scale(chunks: Sequence[MegatronModule], optimizers: Mapping[st
 
 
 @torch.no_grad()
-def update(
-    world: World,
-    optimizers: Mapping[str, MegatronOptimizer],
-    policies: Mapping[str, StepPolicy],
-    step: int,
-    *,
-    rolled_back: bool = False,
-) -> tuple[dict[str, Update], dict[str, float]]:
-    """Unscale the gradients, measure them, agree across ranks, then clip and step as each policy decides.
-
-    With `rolled_back`, the step is skipped, and the policies do not hear of it.
-
-    Returns:
-        What became of each optimizer's step, and the metrics that their settings ask for.
-    """
+def measure(optimizers: Mapping[str, MegatronOptimizer]) -> list[torch.Tensor]:
+    """Unscale the gradients, and give each optimizer's norm on the device. It is infinite if they are not finite."""
     overflows = [optimizer.prepare_grads() for optimizer in optimizers.values()]
     _share_lowest_loss_scale(optimizers)
     norms = []
     for optimizer, overflowed in zip(optimizers.values(), overflows, strict=True):
-        norm = float(optimizer.get_grad_norm())  # a collective, so it runs after an overflow too
-        if overflowed or math.isnan(norm):
-            norm = math.inf
-        norms.append(norm)
-    norms = world.maximum(norms)
+        norm = fused.gradient_norm(optimizer, members(optimizer))  # a collective, so it runs after an overflow too
+        norms.append(norm.masked_fill(norm.isnan() | overflowed, math.inf))
+    return norms
+
+
+@torch.no_grad()
+def update(
+    optimizers: Mapping[str, MegatronOptimizer],
+    policies: Mapping[str, StepPolicy],
+    step: int,
+    norms: Sequence[float],
+    gradient_factor: float = 1.0,
+    *,
+    rolled_back: bool = False,
+) -> tuple[dict[str, Update], dict[str, float]]:
+    """Clip and step as each policy decides, given the norms from `measure` on which all ranks have agreed.
+
+    The gradients count as multiplied by `gradient_factor`. With `rolled_back`, the step is skipped, and the policies do
+    not hear of it.
+
+    Returns:
+        What became of each optimizer's step, and the metrics that their settings ask for.
+    """
     counting = [each for each in optimizers.values() if members(each)[0].config.log_num_zeros_in_grad]
     metrics = {"num_zeros": float(sum(each.count_zeros() for each in counting))} if counting else {}
     # All decide before any steps: a policy may end the run, and must not leave it with half an update.
-    updates = {
-        name: Update(norm, "rolled-back", 1.0) if rolled_back else policies[name].decide(norm, step)
-        for name, norm in zip(optimizers, norms, strict=True)
-    }
+    updates = {}
+    for name, norm in zip(optimizers, norms, strict=True):
+        norm *= gradient_factor
+        updates[name] = Update(norm, "rolled-back", 1.0) if rolled_back else policies[name].decide(norm, step)
     for name, optimizer in optimizers.items():
         if not updates[name].skipped:
-            _clip(optimizer, updates[name].clip_factor)
+            for member in members(optimizer):
+                fused.scale_gradients(member, gradient_factor * min(updates[name].clip_factor, 1))
             optimizer.step_with_ready_grads()
         optimizer.zero_grad()
     return updates, metrics
@@ -206,16 +215,3 @@ def _share_lowest_loss_scale(optimizers: Mapping[str, MegatronOptimizer]) -> Non
         lowest = min(scalers, key=lambda scaler: float(scaler.scale)).state_dict()
         for scaler in scalers:
             scaler.load_state_dict(lowest)
-
-
-def _clip(optimizer: MegatronOptimizer, factor: float) -> None:
-    if factor >= 1:
-        return
-    gradients = []
-    for member in members(optimizer):
-        for parameter in member.get_parameters():
-            gradient = getattr(parameter, "decoupled_grad", parameter.grad)  # the precision-aware optimizer's place
-            if gradient is not None:
-                gradients.append(gradient)
-    if gradients:
-        torch._foreach_mul_(gradients, factor)

@@ -13,14 +13,17 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 
 from megatron_ext import installs
 from megatron_ext.errors import ConfigError, one_of
-from megatron_ext.mcore.model import layers
+from megatron_ext.mcore import BROKEN_TRANSFORMER_ENGINE
+from megatron_ext.mcore.model.attention import Attention, with_documents
 from megatron_ext.mcore.model.chunks import Chunk, unwrap
+from megatron_ext.mcore.model.experts import Experts
+from megatron_ext.mcore.model.norms import Norm
 
 Backend: TypeAlias = Literal["te", "local"]
 BACKENDS = ("auto", "te", "local")
 """What users may ask for. "auto" is "te" wherever Transformer Engine imports."""
 
-_INSTALL = "Install the te extra on a machine with a GPU"
+_overlapped_tokens: list[int] = []
 
 
 def has_transformer_engine() -> bool:
@@ -33,31 +36,33 @@ def has_apex() -> bool:
     return installs.has_nvidia_apex() and sys.modules.get("apex.optimizers") is not None
 
 
-def choose(name: str, *, fp8: bool = False) -> Backend:
-    """The back end that `name`, one of `BACKENDS`, stands for here. A feature that it lacks is refused."""
+def choose(name: str) -> Backend:
+    """The back end that `name`, one of `BACKENDS`, stands for here."""
     one_of("the back end", name, BACKENDS)
     if name != "local" and has_transformer_engine():
         return "te"
+    if name == "te" and BROKEN_TRANSFORMER_ENGINE:
+        raise ConfigError(f"the back end 'te' cannot be used: {BROKEN_TRANSFORMER_ENGINE}")
     if name == "te":
-        raise ConfigError(f"the back end 'te' needs Transformer Engine. {_INSTALL}, or use the back end 'local'.")
-    if fp8:
-        raise _needs_transformer_engine("fp8")
+        raise ConfigError(
+            "the back end 'te' needs Transformer Engine. Install the te extra on a machine with a GPU, or use the back "
+            "end 'local'."
+        )
     return "local"
 
 
-def _needs_transformer_engine(feature: str) -> ConfigError:
-    return ConfigError(f"{feature} needs Transformer Engine, and the back end is 'local'. {_INSTALL}, or do without.")
-
-
 def describe(chosen: str) -> str:
-    """For the log: the back end, and the libraries that its norms and its optimizer come from."""
-    return f"back end {chosen} (norms from {_norm_library(chosen)}, optimizer from {_optimizer_library()})"
+    """For the log: the back end, the library that its optimizer comes from, and what is wrong with `te`."""
+    description = f"back end {chosen} (optimizer from {_optimizer_library()})"
+    if BROKEN_TRANSFORMER_ENGINE:
+        description += f"; {BROKEN_TRANSFORMER_ENGINE}"
+    return description
 
 
 def describe_model(chunks: list[Chunk]) -> str:
     """The same for a model that is built, perhaps by the user and from the layers of neither back end."""
     kinds = {type(module) for chunk in chunks for module in chunk.modules()}
-    if layers.Attention in kinds:
+    if Attention in kinds:
         return describe("local")
     if any("transformer_engine" in kind.__module__ for kind in kinds):
         return describe("te")
@@ -80,14 +85,6 @@ def check_optimizer_library() -> None:
         raise ConfigError(installs.APEX_WITHOUT_EXTENSIONS)
 
 
-def _norm_library(chosen: str) -> str:
-    if chosen == "te":
-        return "Transformer Engine"
-    if layers.apex_norms():
-        return "Apex"
-    return "torch"
-
-
 def _optimizer_library() -> str:
     """Megatron takes the first of these that imports, whatever the back end."""
     if has_transformer_engine():
@@ -98,7 +95,7 @@ def _optimizer_library() -> str:
 
 
 def block_spec(config: TransformerConfig, chosen: Backend, vp_stage: int | None) -> TransformerBlockSubmodules:
-    """Megatron's own spec. For "local", attention and norms are swapped for ours, whose weights have the same names."""
+    """Megatron's own spec. For "local", attention, norms and experts are ours, with the same names in a checkpoint."""
     spec = gpt_layer_specs.get_gpt_decoder_block_spec(
         config,
         use_transformer_engine=chosen == "te",
@@ -107,7 +104,7 @@ def block_spec(config: TransformerConfig, chosen: Backend, vp_stage: int | None)
         vp_stage=vp_stage,
     )
     if chosen == "local":
-        spec.layer_norm = layers.Norm
+        spec.layer_norm = Norm
         spec.layer_specs = [_with_our_layers(layer, config) for layer in spec.layer_specs]
     elif config.context_parallel_size > 1:
         spec.layer_specs = [_able_to_take_documents(layer) for layer in spec.layer_specs]
@@ -131,39 +128,56 @@ def prediction_spec(
     if spec and chosen == "local":
         for each in spec.layer_specs:
             for name in ("enorm", "hnorm", "layer_norm"):
-                setattr(each.submodules, name, layers.Norm)
+                setattr(each.submodules, name, Norm)
     return spec
 
 
 def _able_to_take_documents(original: ModuleSpec) -> ModuleSpec:
     layer = copy.deepcopy(original)
     attention = layer.submodules.self_attention.submodules
-    attention.core_attention = layers.with_documents(attention.core_attention)
+    attention.core_attention = with_documents(attention.core_attention)
     return layer
 
 
 def _with_our_layers(original: ModuleSpec, config: TransformerConfig) -> ModuleSpec:
     layer = copy.deepcopy(original)
-    layer.submodules.input_layernorm = layers.Norm
-    layer.submodules.pre_mlp_layernorm = layers.Norm
+    layer.submodules.input_layernorm = Norm
+    layer.submodules.pre_mlp_layernorm = Norm
     attention = layer.submodules.self_attention.submodules
-    attention.core_attention = layers.Attention
+    attention.core_attention = Attention
     if config.qk_layernorm:
-        attention.q_layernorm = layers.Norm
-        setattr(attention, "kv_layernorm" if config.multi_latent_attention else "k_layernorm", layers.Norm)
+        attention.q_layernorm = Norm
+        setattr(attention, "kv_layernorm" if config.multi_latent_attention else "k_layernorm", Norm)
+    mlp = layer.submodules.mlp  # a ModuleSpec or, in later versions, a partial
+    parts = mlp.submodules if isinstance(mlp, ModuleSpec) else mlp.keywords["submodules"]
+    if config.moe_grouped_gemm and hasattr(parts, "experts") and not config.add_bias_linear:
+        parts.experts = Experts
     return layer
 
 
 def prepare_overlapped_messages(config: TransformerConfig, tokens: int) -> None:
-    """For `tp_comm_overlap`: give Transformer Engine its buffers for a microbatch of so many tokens on this rank."""
-    if not config.tp_comm_overlap or not has_transformer_engine():
-        return
+    """For `tp_comm_overlap`, before any layer is built: Transformer Engine's buffers for a microbatch on this rank."""
     base = importlib.import_module("transformer_engine.pytorch.module.base")
-    if base._ub_communicators is None:  # or else the script has done it
-        base.initialize_ub(
-            shape=[tokens, config.hidden_size],
-            tp_size=config.tensor_model_parallel_size,
-            use_fp8=bool(config.fp8),
-            dtype=config.params_dtype,
-            bootstrap_backend=config.tp_comm_bootstrap_backend,
+    if base._ub_communicators is not None:  # the script has done it
+        return
+    precisions = base.UserBufferQuantizationMode
+    modes = [precisions.FP8] if config.fp8 else []
+    if not config.fp8 or config.first_last_layers_bf16:
+        modes.append(precisions.NONE)
+    base.initialize_ub(
+        shape=[tokens, config.hidden_size],
+        tp_size=config.tensor_model_parallel_size,
+        quantization_modes=modes,
+        dtype=config.params_dtype,
+        bootstrap_backend=config.tp_comm_bootstrap_backend,
+    )
+    _overlapped_tokens.append(tokens)
+
+
+def check_overlapped_messages(tokens: int) -> None:
+    """Refuse microbatches of another size than those buffers."""
+    if _overlapped_tokens and _overlapped_tokens[-1] != tokens:
+        raise ConfigError(
+            f"tp_comm_overlap has buffers for {_overlapped_tokens[-1]} tokens, and a microbatch has {tokens}. Give "
+            "build_gpt the plan's seq_length."
         )

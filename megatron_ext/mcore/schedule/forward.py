@@ -8,8 +8,8 @@ from megatron.core.transformer.module import MegatronModule
 
 from megatron_ext.errors import ConfigError
 from megatron_ext.loading.batches import Batch, document_ends
+from megatron_ext.mcore.model.attention import packed_params
 from megatron_ext.mcore.model.chunks import unwrap
-from megatron_ext.mcore.model.layers import packed_params
 from megatron_ext.mcore.schedule.loss_result import LossFunction, LossTuple
 
 ForwardStep: TypeAlias = Callable[..., tuple[torch.Tensor, LossFunction]]

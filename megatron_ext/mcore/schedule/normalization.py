@@ -6,8 +6,7 @@ one and the same number: the mean token count of a microbatch. That is known onl
 
 1. Each summed loss is divided by `expected_tokens`, the count of a microbatch with nothing masked. This keeps the
    backward pass at the usual magnitude, which fp16 needs.
-2. After the step, the gradients are multiplied by expected / counted tokens. With nothing masked that is 1, and the
-   pass over the gradients is saved.
+2. After the step, the gradients are multiplied by expected / counted tokens. The Trainer does that in Adam's pass.
 
 There are two exceptions. A mixture of experts must not have its gradients multiplied (see `moe`), nor a model that
 predicts several tokens, so these count their tokens ahead and expect just those.
@@ -16,10 +15,8 @@ does the dividing.
 """
 
 import warnings
-from collections.abc import Sequence
 
 import torch
-from megatron.core.distributed import DistributedDataParallel
 from megatron.core.transformer import TransformerConfig
 
 from megatron_ext.mcore.schedule import moe
@@ -84,19 +81,18 @@ class LossNormalizer:
 
     def share_expectation(self, sums: MetricSums) -> None:
         """Before the sums are reduced: send a count that only the last stage knows along with them, to all ranks."""
-        is_last_rank = self._world.rank == self._world.size - 1  # it is on the last stage
-        if isinstance(self.expected_tokens, torch.Tensor) and is_last_rank:
+        if isinstance(self.expected_tokens, torch.Tensor) and self._world.is_last_stage:
             sums.add(_EXPECTED_TOKENS, self.expected_tokens, 1)
 
     def receive_expectation(self, totals: dict[str, WeightedSum]) -> None:
         """After the sums are reduced: take that count out of them again, now as a number on the host."""
         if _EXPECTED_TOKENS in totals:
-            self.expected_tokens = totals.pop(_EXPECTED_TOKENS).total
+            self.expected_tokens = totals.pop(_EXPECTED_TOKENS).mean
 
-    def correct_gradients(self, chunks: Sequence[DistributedDataParallel], counted_tokens: float) -> None:
-        """After the step, on all ranks: make up for the difference between expected and counted tokens."""
+    def correction(self, counted_tokens: float) -> float:
+        """After the step, on all ranks: the factor that makes up for the difference of expected and counted tokens."""
         if not self._normalizes_gradients or not counted_tokens:
-            return
+            return 1.0
         factor = float(self.expected_tokens) * self._microbatches_of_all_ranks / counted_tokens
         if abs(factor - 1) > _AUXILIARY_TOLERANCE and moe.has_auxiliary_losses(self._config):
             warnings.warn(
@@ -104,6 +100,4 @@ class LossNormalizer:
                 "Give each batch its loss_mask, or set calculate_per_token_loss.",
                 stacklevel=3,
             )
-        if abs(factor - 1) > _ROUNDING:
-            for chunk in chunks:
-                chunk.scale_gradients(torch.full((), factor, device=self._world.device))
+        return factor if abs(factor - 1) > _ROUNDING else 1.0

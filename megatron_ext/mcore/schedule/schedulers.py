@@ -22,6 +22,7 @@ from megatron.core.transformer.module import MegatronModule
 from numpy.typing import NDArray
 
 from megatron_ext.errors import ConfigError, whole
+from megatron_ext.kernels import fp8
 from megatron_ext.mcore.model import own
 from megatron_ext.mcore.model.chunks import as_list, is_wrapped, unwrap
 from megatron_ext.mcore.schedule import calculator, moe, prediction
@@ -64,6 +65,7 @@ class StepOutput:
         labels: The labels that go with `outputs`; None for a microbatch that shows none.
         samples: With `by_sample`: [2, global batch size], each sample's summed loss and then its tokens. It is all
             zeros if microbatches have several samples, and the forward step does not put out each token's loss.
+        gradient_factor: What the gradients must still be multiplied by. It is 1 unless `scale_gradients` is False.
     """
 
     loss: float | None
@@ -72,6 +74,7 @@ class StepOutput:
     outputs: list[torch.Tensor]
     labels: list[torch.Tensor | None]
     samples: NDArray[np.float64] | None = None
+    gradient_factor: float = 1.0
 
 
 @dataclass(kw_only=True)
@@ -175,6 +178,7 @@ class Scheduler:
         on_microbatch: MicrobatchHook | None = None,
         num_microbatches: int | None = None,
         by_sample: bool = False,
+        scale_gradients: bool = True,
     ) -> StepOutput:
         """Run one global batch. Gradients start from zero and are left, reduced, in each parameter's `main_grad`.
 
@@ -188,6 +192,8 @@ class Scheduler:
                 `return_output_label` or without `return_loss`, the default forward step puts out this rank's logits.
             num_microbatches: How many microbatches to run. By default, the registered calculator says.
             by_sample: Also give the loss of each sample, in the order in which `build_loaders` deals them out.
+            scale_gradients: False leaves the last factor of the mean over tokens to the caller, who can apply it along
+                with the clipping and so save a pass over the gradients.
 
         Returns:
             The loss, the token count and the metrics of the whole global batch.
@@ -220,13 +226,17 @@ class Scheduler:
 
         summed_loss = totals.pop(LOSS, WeightedSum(0.0, 0.0))
         tokens = summed_loss.weight
-        normalizer.correct_gradients(self.chunks, tokens)
+        factor = normalizer.correction(tokens)
+        if scale_gradients and factor != 1:
+            for chunk in self.chunks:
+                chunk.scale_gradients(torch.full((), factor, device=self.world.device))
+            factor = 1.0
         loss = None
         if return_loss:
             loss = summed_loss.mean
         metrics = {name: total.mean for name, total in totals.items()}
         samples = np.reshape(self._sums.passengers, (2, -1)) if by_sample else None
-        return StepOutput(loss, tokens, metrics, step.outputs, step.labels, samples)
+        return StepOutput(loss, tokens, metrics, step.outputs, step.labels, samples, factor)
 
     def _checked_count(self, num_microbatches: int | None) -> int:
         """The given number of microbatches or else the calculator's, provided that the layout can run it."""
@@ -266,7 +276,7 @@ class Scheduler:
         seq_length, rows = self._shape_between_stages()
         for chunk in self.chunks:
             unwrap(chunk).config.variable_seq_lengths = self.seq_length is None and layout.pipeline > 1
-        with torch.set_grad_enabled(not forward_only):
+        with torch.set_grad_enabled(not forward_only), fp8.weights_unchanged():
             get_forward_backward_func()(
                 forward_step_func=partial(self._forward, step),
                 data_iterator=[_remembering(iterator) for iterator in iterators],

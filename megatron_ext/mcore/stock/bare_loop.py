@@ -15,6 +15,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from megatron_ext.mcore.model import chunks
 from megatron_ext.mcore.model.chunks import Chunk
+from megatron_ext.mcore.model.fast import has_apex_weight_gradients
 from megatron_ext.mcore.model.wrappers import in_its_precision, wrap
 from megatron_ext.mcore.optim.optimizer import build_optimizer
 from megatron_ext.mcore.schedule.loss_result import LossFunction, LossTuple
@@ -40,7 +41,7 @@ class BareLoop:
         """With a new model of Megatron's own layers, and the settings of a GPT `model` that has one pipeline stage."""
         (chunk,) = chunks.as_list(model)
         ours = chunks.unwrap(chunk)
-        config = dataclasses.replace(ours.config)
+        config = dataclasses.replace(ours.config, gradient_accumulation_fusion=has_apex_weight_gradients())
         layers = get_gpt_decoder_block_spec(config, config.transformer_impl != "local", config.normalization)
         theirs = GPTModel(
             config,

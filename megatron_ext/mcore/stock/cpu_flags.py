@@ -10,8 +10,8 @@ from megatron.core import datasets
 from megatron.core.models.backends import LocalSpecProvider
 
 from megatron_ext.errors import ConfigError
-from megatron_ext.mcore.model.layers import Attention
-from megatron_ext.mcore.runtime import backend, cpu
+from megatron_ext.mcore.model.attention import Attention
+from megatron_ext.mcore.runtime import cpu
 from megatron_ext.messages import NOTE, get_logger
 
 log = get_logger(__name__)
@@ -68,7 +68,8 @@ def _skip_fused_kernels() -> None:
 
 def set_flags(args: Namespace) -> None:
     """Refuse the features that a CPU cannot have, set the flags that it needs, and say which those were."""
-    backend.choose("local", fp8=bool(getattr(args, "fp8", None)))
+    if getattr(args, "fp8", None):
+        raise ConfigError("in a stock script, fp8 needs Transformer Engine, and so a GPU.")
     if args.context_parallel_size > 1:
         raise ConfigError("in a stock script, context parallelism needs Transformer Engine, and so a GPU.")
     if args.multi_latent_attention:  # Megatron's local attention needs keys and values of one width

@@ -1,8 +1,9 @@
 """The fake device: each operation on its tensors passes through here."""
 
+import re
 import sys
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatron_ext.mcore.runtime.fake.meter import Meter
 from megatron_ext.mcore.runtime.fake.routing import Routing
 from megatron_ext.mcore.runtime.fake.values import Values
+from megatron_ext.mcore.runtime.fake.work import WorkCounter, size_of
 
 DEVICE = torch.device("meta")
 
@@ -21,6 +23,11 @@ _SETTING_NO_VALUES = (
     *(aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided),
     aten._amp_foreach_non_finite_check_and_unscale_,  # it finds no overflow
 )
+_LAUNCHING_NOTHING = re.compile(r"(new_)?empty.*|_unsafe_view")
+_BOUND_BY_ARITHMETIC = re.compile(r"(add|b|badd|_grouped_|_scaled_)?b?mm_?|.*attention.*")
+_READING_WHAT_IT_WRITES = re.compile(r"index|index_select|embedding|gather")
+_WRITING_ROWS = re.compile(r"_?index_(put|add)(_impl)?_")
+_READING_NOTHING = re.compile(r"zero_|fill_|.*_like|new_.*")
 
 
 class _Outline(NamedTuple):
@@ -40,6 +47,7 @@ class FakeDevice(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.meter = Meter()
+        self.work = WorkCounter()
         self.values = Values(self.meter)
         self.routing: Routing | None = None
         self.synchronisations: Counter[str] = Counter()
@@ -71,10 +79,22 @@ class FakeDevice(TorchDispatchMode):
         outputs = outputs or _tensors_in([result])
         for output in outputs:
             self.meter.block_of(output)
+        if not _LAUNCHING_NOTHING.fullmatch(name := func.overloadpacket.__name__):
+            self.work.count(_traffic(name, inputs, outputs))
         if self.routing and func is aten.sum.dim_IntList and self._is_routing_map(args[0]) and args[1] == [0]:
             self.values.set(result, torch.tensor(self.routing.counts(*args[0].shape)))
         elif func.overloadpacket not in _SETTING_NO_VALUES:
             self.values.follow(func, args, kwargs, inputs, outputs)
+        return result
+
+    def run_as_one(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A compiled function reads its arguments and writes its results once, and keeps nothing in between."""
+        inputs = _tensors_in((*args, *kwargs.values()))
+        versions = [each._version for each in inputs]
+        with self.meter.fused(), self.work.uncounted():
+            result = function(*args, **kwargs)
+        changed = [each for each, version in zip(inputs, versions, strict=True) if each._version != version]
+        self.work.count(size_of([*inputs, *changed, *_tensors_in([result])]))
         return result
 
     def _read(self, func: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
@@ -131,6 +151,7 @@ class FakeDevice(TorchDispatchMode):
 
     def _note_synchronisation(self) -> None:
         """Under the innermost of our functions that is no stand-in."""
+        self.work.total.host_waits += 1
         frame = sys._getframe(1)
         while frame.f_back:
             module = str(frame.f_globals.get("__name__"))
@@ -141,6 +162,19 @@ class FakeDevice(TorchDispatchMode):
 
 
 _ITS_FIRST_ARGUMENT = object()
+
+
+def _traffic(name: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> int:
+    """The bytes that an operation reads and writes. `outputs` include the inputs that it changes."""
+    if _BOUND_BY_ARITHMETIC.fullmatch(name):
+        return 0
+    if _READING_NOTHING.fullmatch(name):
+        return size_of(outputs)
+    if _READING_WHAT_IT_WRITES.fullmatch(name):
+        return 2 * size_of(outputs)
+    if _WRITING_ROWS.fullmatch(name):
+        return 3 * size_of(inputs[1:])
+    return size_of(inputs[name == "copy_" :]) + size_of(outputs)
 
 
 @cache

@@ -1,8 +1,8 @@
 """What a GPU's kernels keep. On the `meta` device torch would take its plainest form of each, which keeps far more."""
 
 import functools
-import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -11,19 +11,23 @@ from megatron.core.models.common.embeddings import rope_utils
 from megatron.core.transformer.enums import AttnBackend
 from torch.nn import functional
 
-from megatron_ext.mcore.model.layers import Attention
+from megatron_ext.kernels import kernel as our_kernels
+from megatron_ext.kernels.linear import _add_widened_product
+from megatron_ext.mcore.model.attention import Attention
 from megatron_ext.mcore.runtime.fake.collectives import Collectives
-from megatron_ext.mcore.runtime.fake.meter import Meter
+from megatron_ext.mcore.runtime.fake.device import FakeDevice
 from megatron_ext.mcore.runtime.fake.patching import replace_everywhere
 
 Kernels: TypeAlias = Literal["te", "local", "cpu"]
 """Those of a back end on a GPU, or those of CPU ranks."""
 
 aten = torch.ops.aten
+_for_good = ExitStack()
 
 
-def install(kernels: Kernels, meter: Meter, collectives: Collectives) -> None:
+def install(kernels: Kernels, device: FakeDevice, collectives: Collectives) -> None:
     """For the rest of the process."""
+    _for_good.enter_context(our_kernels.intercepted(functools.partial(_run_ours, device)))
     if kernels == "cpu":
         _replace(functional, "scaled_dot_product_attention", _cpu_attention)
         return
@@ -36,28 +40,35 @@ def install(kernels: Kernels, meter: Meter, collectives: Collectives) -> None:
         if kernels == "te" and function is unfused_rope:
             return lambda hidden, *_, **__: _Rope.apply(hidden)
         if uncompiled := getattr(function, "_torchdynamo_orig_callable", None):  # Megatron's `jit_fuser`
-            return _fused(uncompiled, meter)
+            return _fused(uncompiled, device)
         return None
 
     replace_everywhere(as_one_kernel)
     if kernels == "te":
         _replace(Attention, "forward", functools.partialmethod(_engines_attention, collectives))
-        for optimizer in (torch.optim.Adam, torch.optim.SGD):
-            _replace(optimizer, "step", _fused(optimizer.step, meter))
-    else:  # torch updates all tensors at once on a GPU, with a temporary copy of each
-        _replace(sys.modules["torch.optim.adam"], "_default_to_fused_or_foreach", lambda *_, **__: (False, True))
+        _replace(torch.optim.SGD, "step", _fused(torch.optim.SGD.step, device))
+
+
+def _run_ours(device: FakeDevice, kernel: our_kernels.Kernel[..., Any], args: tuple[Any, ...]) -> Any:
+    """In the form that a recent GPU would run."""
+    if not kernel.is_fast_for(args):
+        return kernel.plain(*args)
+    if kernel.fast is None:
+        return device.run_as_one(kernel.plain, *args)
+    if kernel is _add_widened_product:  # it allocates nothing, and not every torch can work out its shapes
+        return device.work.count(0)
+    try:
+        return kernel.fast(*args)
+    except (RuntimeError, AttributeError, NotImplementedError):
+        return kernel.plain(*args)
 
 
 def _replace(owner: object, name: str, stand_in: object) -> None:
     setattr(owner, name, stand_in)
 
 
-def _fused(function: Callable[..., Any], meter: Meter) -> Callable[..., Any]:
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with meter.fused():
-            return function(*args, **kwargs)
-
-    return run
+def _fused(function: Callable[..., Any], device: FakeDevice) -> Callable[..., Any]:
+    return lambda *args, **kwargs: device.run_as_one(function, *args, **kwargs)
 
 
 def _dropout(hidden: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:

@@ -19,10 +19,9 @@ from megatron_ext.mcore.runtime.fake.kernels import Kernels
 from megatron_ext.mcore.runtime.fake.meter import Meter
 from megatron_ext.mcore.runtime.fake.routing import Routing
 
-# Fields of `TransformerConfig` that choose kernels which only Transformer Engine or Apex has.
+# Fields of `TransformerConfig` that choose kernels which only Transformer Engine has.
 _NEED_THE_ENGINE = re.compile(
-    r"fp8.*|first_last_layers_bf16|tp_comm_.*|use_te_.*|persist_layer_norm|cross_entropy_fusion_impl|cp_comm_type"
-    r"|(apply_rope|gradient_accumulation|moe_permute|moe_router)_fusion|moe_grouped_gemm"
+    r"fp8.*|first_last_layers_bf16|tp_comm_.*|use_te_.*|persist_layer_norm|cp_comm_type|moe_router_fusion"
 )
 
 
@@ -68,11 +67,13 @@ class FakeRank:
         if self.kernels != "te":
             return dict(fields)
         self.left_out = [name for name, value in fields.items() if value and _NEED_THE_ENGINE.fullmatch(name)]
-        return {name: value for name, value in fields.items() if not _NEED_THE_ENGINE.fullmatch(name)}
+        kept = {name: value for name, value in fields.items() if not _NEED_THE_ENGINE.fullmatch(name)}
+        return {"moe_permute_fusion": False} | kept | {"apply_rope_fusion": False}  # `kernels` has its rope
 
     def prepare(self, layout: Layout, config: TransformerConfig, seq_length: int) -> None:
         """Once the model is built, and before it runs."""
-        kernel_memory.install(self.kernels, self.device.meter, self.collectives)
+        kernel_memory.install(self.kernels, self.device, self.collectives)
+        self.device.work.follow_schedules()
         parts = layout.context * (layout.tensor if layout.sequence_parallel else 1)
         self.collectives.hidden_shape = (seq_length // parts, layout.micro_batch_size, config.hidden_size)
         if experts := config.num_moe_experts:

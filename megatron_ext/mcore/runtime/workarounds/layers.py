@@ -13,6 +13,7 @@ from megatron.core.tensor_parallel import mappings
 from megatron.core.transformer import TransformerConfig, multi_latent_attention, multi_token_prediction, torch_norm
 from megatron.core.transformer.module import MegatronModule
 
+from megatron_ext.mcore.model.qkv import positions_in_documents
 from megatron_ext.mcore.runtime.workarounds.registry import T, up_to, wrap
 
 
@@ -111,8 +112,7 @@ def packed_rope_waits_for_the_device() -> None:
         if cp_group.size() > 1:
             return original(tokens, ends, angles, cp_group=cp_group, **settings)
         if len(angles) != len(tokens):  # they are those of the longest document, not of the whole row
-            places = torch.arange(len(tokens), dtype=ends.dtype, device=ends.device)
-            angles = angles[places - ends[torch.searchsorted(ends, places, right=True) - 1]]
+            angles = angles[positions_in_documents(ends, len(tokens))]
         return torch.squeeze(rope_utils._apply_rotary_pos_emb_bshd(tokens[:, None], angles, **settings), 1)
 
 

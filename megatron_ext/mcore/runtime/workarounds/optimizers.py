@@ -1,11 +1,13 @@
 """Faults in saving and loading optimizers."""
 
 import copy
+import importlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import torch
+from megatron.core import optimizer as megatron_optimizer
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.optimizer.optimizer import MegatronOptimizer, param_group_identifier_keys
 
@@ -68,6 +70,26 @@ def state_shifted_by_bucket_padding() -> None:
         finally:
             for part, size in zip(parts, unpadded, strict=True):
                 part.numel_unpadded = size
+
+
+@up_to(0, 21, since=(0, 17))
+def muon_passes_over_stacked_experts() -> None:
+    """Muon leaves a stack of experts' matrices to Adam, as it takes only parameters with two axes."""
+    if not getattr(megatron_optimizer, "HAVE_EMERGING_OPTIMIZERS", False):
+        return
+    muon = importlib.import_module("megatron.core.optimizer.emerging_optimizers")
+
+    @wrap(muon, "_is_nonlinear_or_embedding")
+    def take_stacks(original: Callable[..., bool], weight: torch.Tensor) -> bool:
+        return original(weight) and not (weight.dim() == 3 and getattr(weight, "expert_tp", False))
+
+    @wrap(muon.TensorParallelMuon, "orthogonalize")
+    def one_by_one(
+        original: Callable[..., torch.Tensor], self: object, weight: torch.Tensor, gradient: torch.Tensor, **kwargs: Any
+    ) -> torch.Tensor:
+        if gradient.dim() == 3:
+            return torch.stack([original(self, weight, matrix, **kwargs) for matrix in gradient])
+        return original(self, weight, gradient, **kwargs)
 
 
 # The distributed optimizer over torch's Adam, which Megatron uses where it has neither Transformer Engine nor Apex

@@ -1,10 +1,7 @@
-"""The local back end's attention and norms."""
+"""The local back end's attention."""
 
 import functools
-import importlib
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,7 +12,6 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.utils import is_layer_window_attention
 from torch.nn import functional
 
-from megatron_ext import installs
 from megatron_ext.errors import ConfigError
 from megatron_ext.mcore.model import varlen
 
@@ -223,54 +219,3 @@ def _attend_one_band(
     weights, _ = torch.native_dropout(scores.softmax(-1, torch.float32), dropout, True)
     output: torch.Tensor = weights.to(value.dtype) @ value[:, :, :stop]
     return torch.unflatten(output, 2, (queries, heads))
-
-
-@functools.cache
-def apex_norms() -> ModuleType | None:
-    """Apex's normalization module, if its CUDA extension was built."""
-    if not installs.has_nvidia_apex():
-        return None
-    try:
-        importlib.import_module("fused_layer_norm_cuda")
-        return importlib.import_module("apex.normalization")
-    except ImportError:
-        return None
-
-
-class _ZeroCentredNorm(torch.nn.Module):
-    """A norm that scales by 1 + weight."""
-
-    def __init__(self, kind: str, width: int, eps: float) -> None:
-        super().__init__()
-        self.eps = eps
-        self.weight = torch.nn.Parameter(torch.zeros(width))
-        self.bias = torch.nn.Parameter(torch.zeros(width)) if kind == "LayerNorm" else None
-
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        scale = 1 + self.weight.float()
-        if self.bias is None:
-            return functional.rms_norm(hidden.float(), scale.shape, scale, self.eps).to(hidden.dtype)
-        return functional.layer_norm(hidden.float(), scale.shape, scale, self.bias.float(), self.eps).to(hidden.dtype)
-
-
-class Norm:
-    """Builds a LayerNorm or RMSNorm: Apex's if there is one, else torch's. Megatron's layer specs want a class."""
-
-    def __new__(  # type: ignore[misc]
-        cls, config: TransformerConfig, hidden_size: int, eps: float = 1e-5, **_: object
-    ) -> torch.nn.Module:
-        if config.normalization not in ("LayerNorm", "RMSNorm"):
-            raise ConfigError("the local back end has LayerNorm and RMSNorm.")
-        apex = apex_norms()
-        norm_class: Callable[..., torch.nn.Module]
-        if config.layernorm_zero_centered_gamma:
-            norm_class = functools.partial(_ZeroCentredNorm, config.normalization)
-        elif apex is None:
-            norm_class = getattr(torch.nn, config.normalization)
-        else:
-            norm_class = getattr(apex, "Fused" + config.normalization)
-        norm: torch.nn.Module = norm_class(hidden_size, eps=eps).to(config.params_dtype)
-        for parameter in norm.parameters():
-            # Megatron sums the gradients of the parameters that have this mark over the tensor-parallel ranks.
-            parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
-        return norm

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 
@@ -26,7 +28,7 @@ def test_our_checkpoints_load_in_megatrons_own_layers(options, tmp_path):
         kept = {
             name: getattr(ours, name) for name in ("share_embeddings_and_output_weights", "position_embedding_type")
         }
-        theirs = GPTModel(ours.config, spec, 128, 16, **kept)
+        theirs = GPTModel(dataclasses.replace(ours.config, gradient_accumulation_fusion=False), spec, 128, 16, **kept)
         theirs.load_state_dict(dist_checkpointing.load(sharded_weights(theirs), str(tmp_path)))
         return [model(rows()[0]["tokens"], rows()[0]["position_ids"], None).detach() for model in (ours, theirs)]
 
@@ -48,7 +50,7 @@ def test_attention_with_dropout_is_the_same_attention():
     def run():
         from megatron.core.transformer import TransformerConfig
 
-        from megatron_ext.mcore.model.layers import Attention
+        from megatron_ext.mcore.model.attention import Attention
 
         mx.initialize(mx.Layout())
         config = TransformerConfig(num_layers=1, hidden_size=32, num_attention_heads=4)
@@ -92,7 +94,7 @@ def test_dropout_on_the_cpu_draws_for_128_queries_at_a_time():
         from megatron.core import tensor_parallel
         from megatron.core.transformer import TransformerConfig
 
-        from megatron_ext.mcore.model.layers import Attention
+        from megatron_ext.mcore.model.attention import Attention
 
         mx.initialize(mx.Layout())
         config = TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=1)
@@ -112,7 +114,7 @@ def test_dropout_on_the_cpu_draws_for_128_queries_at_a_time():
     assert torch.allclose(*run_on_ranks(run, 1)[0], atol=1e-5)
 
 
-@pytest.mark.gpu(1)
+@pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 5e-2)])
 @pytest.mark.parametrize("window", [None, 3])
 def test_one_variable_length_call_equals_a_call_for_each_document(dtype, tolerance, window):
@@ -134,7 +136,7 @@ def test_a_window_holds_for_plain_packed_and_masked_rows():
     def run():
         from megatron.core.transformer import TransformerConfig
 
-        from megatron_ext.mcore.model.layers import Attention, packed_params
+        from megatron_ext.mcore.model.attention import Attention, packed_params
 
         mx.initialize(mx.Layout())
         sizes = {"num_layers": 2, "hidden_size": 8, "num_attention_heads": 1}
@@ -159,6 +161,36 @@ def test_a_window_holds_for_plain_packed_and_masked_rows():
 
     for ours, expected in run_on_ranks(run, 1)[0]:
         assert torch.allclose(ours.view(12, 8), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("extra_keys", [0, 7], ids=["one rank", "a later context rank"])
+def test_a_window_in_bands_gives_the_gradients_of_one_mask(extra_keys, monkeypatch):
+    from megatron_ext.mcore.model import varlen
+
+    monkeypatch.setattr(varlen, "_QUERIES_IN_A_BAND", 4)
+    query, key, value = inputs = [torch.randn(15 + extra, 1, 8, requires_grad=True) for extra in (0, *[extra_keys] * 2)]
+    sides = [varlen.Side.of([len(each)], torch.device("cpu")) for each in (query, key)]
+    back = extra_keys + torch.arange(15)[:, None] - torch.arange(len(key))
+    scores = (query[:, 0] @ key[:, 0].T / 8**0.5).masked_fill((back < 0) | (back > 5), -torch.inf)
+    outputs = varlen.attend(*inputs, *sides, 0.0, None, 5)[:, 0], scores.softmax(-1) @ value[:, 0]
+    torch.testing.assert_close(*([each, *torch.autograd.grad(each.square().sum(), inputs)] for each in outputs))
+
+
+def test_a_window_never_reaches_the_kernel_whose_backward_pass_drops_it():
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    from megatron_ext.mcore.model import varlen
+
+    class Calls(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            names.add(func.__name__)
+            return func(*args, **(kwargs or {}))
+
+    names, heads = set(), torch.empty(30, 2, 16, device="meta")  # fp32, which the flash kernel does not take
+    side = varlen.Side.of([30], heads.device)
+    with Calls():
+        varlen.attend(heads, heads, heads, side, side, 0.0, None, 3)
+    assert "triu.default" in names and "_efficient_attention_forward.default" not in names
 
 
 def test_a_window_holds_across_context_ranks(corpus):
