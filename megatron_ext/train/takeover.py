@@ -23,7 +23,7 @@ from megatron_ext.train.console import Console
 from megatron_ext.train.state import TrainingState
 from megatron_ext.weights.stock import Flags, StockCheckpoint
 
-# With these, and with the bucket size, the same weight lies at the same place in the same bucket.
+# With these, a rank has the same weights in the same order.
 _BUCKET_LAYOUT = (
     "tensor_model_parallel_size",
     "pipeline_model_parallel_size",
@@ -156,6 +156,6 @@ def _restore_optimizer(reader: TensorReader, state: TrainingState, stock: StockC
         listed = ", ".join(f"{name}={size}" for name, size in layout.items())
         raise ResumeError(
             f"{stock.path} holds the optimizer's state as {stock.optimizer_format}, which only the layout that wrote "
-            f"it can read: {listed}, with the distributed optimizer, and the same back end and buckets. Have the "
+            f"it can read: {listed}, with the distributed optimizer, and the same back end. Have the "
             f"stock script save once with --dist-ckpt-optim-fully-reshardable. {_WITHOUT_OPTIMIZER}"
         )

@@ -197,6 +197,16 @@ def reduces_strided(without):
     expect((total == 2).all(), "the sum is that of one rank")
 
 
+def muon_takes_experts(without):
+    from megatron_ext.mcore.optim.optimizer import members
+
+    workarounds.applied.add(without)
+    model = mx.build_gpt(mx.initialize(mx.Layout()), **MODEL, num_moe_experts=2)
+    for member in members(mx.build_optimizer(model, lr=0.01, optimizer="muon")):
+        if any(each.dim() == 3 for each in member.get_parameters()):
+            expect("Muon" in type(member.optimizer).__name__, "Adam trains the experts")
+
+
 def router_in_bf16(without, **options):
     from megatron_ext.mcore.model.chunks import unwrap
 
@@ -260,6 +270,7 @@ CASES = {
     "state_shifted_by_bucket_padding": Case(
         partial(run_on_ranks, reloads_buckets, 3), mx.ResumeError, "does not belong to the weights"
     ),
+    "muon_passes_over_stacked_experts": Case(partial(run_on_ranks, muon_takes_experts, 1), WrongResult, "Adam"),
     "strided_tensor_not_reduced": Case(partial(run_on_ranks, reduces_strided, 2), WrongResult, "one rank"),
     "router_scores_in_16_bits": Case(partial(run_on_ranks, ranks_close_scores, 1), WrongResult, "worse experts"),
     "token_counts_in_16_bits": Case(partial(run_on_ranks, counts_tokens, 1), WrongResult, "rounded"),

@@ -90,10 +90,13 @@ def our_job(flags, weights_by_rank):
 
     trainer = make_trainer(cli.parse("pretrain", [*flags, "--data-order", "megatron"]))
     for chunk, weights in zip(trainer.model, weights_by_rank[trainer.world.rank], strict=True):
-        assert dict(chunk.named_parameters()).keys() == weights.keys()
         for name, parameter in chunk.named_parameters():
-            with torch.no_grad():
-                parameter.copy_(weights[name])
+            matrices = {name: parameter}
+            if parameter.dim() == 3:
+                matrices = {name.replace(".experts.", f".experts.local_experts.{n}."): x for n, x in enumerate(parameter)}
+            for stock_name, matrix in matrices.items():
+                matrix.detach().copy_(weights.pop(stock_name))
+        assert not weights
     trainer.optimizer.reload_model_params()
     losses = [result.loss for result in trainer.run()]
     return settings(trainer.model, trainer.optimizer), losses

@@ -44,7 +44,7 @@ def test_the_launcher_refuses_before_it_starts_a_rank(corpus, tmp_path, flags, c
         ("--pipeline-model-parallel-size 2 --num-layers 3", "num_layers is 3"),
         ("--tensor-model-parallel-size 2 --num-query-groups 1", "num_query_groups is 1"),
         ("--max-position-embeddings 8", "8 positions"),
-        ("--fp8-format hybrid", "fp8 needs Transformer Engine"),
+        ("--fp8-format hybrid --fp8-recipe blockwise", "needs the back end 'te'"),
         ("--backend te", "needs Transformer Engine"),
         ("--lr-warmup-samples 1000", "warm-up"),
     ],

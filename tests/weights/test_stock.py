@@ -72,14 +72,15 @@ def saved(corpus, tmp_path_factory):
 
 
 @needs_the_wheel
-def test_buckets_are_read_by_more_replicas(corpus, saved):
-    pretrain(4, corpus, "run", TP, DISTRIBUTED, "--exit-interval 7 --load", saved[0], base=BASE)
+def test_buckets_are_read_by_more_replicas_with_other_buckets(corpus, saved):
+    buckets = "--overlap-grad-reduce --ddp-bucket-size 900"
+    pretrain(4, corpus, "run", TP, DISTRIBUTED, buckets, "--exit-interval 7 --load", saved[0], base=BASE)
     assert column("run") == pytest.approx(saved[1][4:7], abs=1e-5)
     assert command("trace run --step 1")[0] == 0
 
 
 @needs_the_wheel
-@pytest.mark.parametrize("flags", [DISTRIBUTED, TP, f"{TP} {DISTRIBUTED} --overlap-grad-reduce --ddp-bucket-size 900"])
+@pytest.mark.parametrize("flags", [DISTRIBUTED, TP])
 def test_buckets_of_another_layout_are_refused_with_a_way_out(corpus, saved, flags):
     with pytest.raises(mx.ResumeError, match="only the layout that wrote it.*parallel_size=2.*no-load-optim"):
         pretrain(2, corpus, "run", flags, "--load", saved[0], base=BASE)

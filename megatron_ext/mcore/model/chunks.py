@@ -97,6 +97,11 @@ def check_positions(chunk: Chunk, seq_length: int) -> None:
         raise ConfigError(f"seq_length {seq_length} exceeds the model's {model.max_sequence_length} positions.")
 
 
+def is_expert_stack(parameter: torch.Tensor) -> bool:
+    """Whether it has a matrix for each of a rank's experts: see `experts.StackedLinear`."""
+    return getattr(parameter, "is_expert_stack", False)
+
+
 def named_parameters(chunk: Chunk) -> Iterator[tuple[str, torch.nn.Parameter]]:
     """By the names that they have in one process. Megatron counts layers and experts anew on each rank.
 
@@ -112,7 +117,7 @@ def named_parameters(chunk: Chunk) -> Iterator[tuple[str, torch.nn.Parameter]]:
         parts = name.split(".")
         renamed = [str(numbers.get(".".join(parts[: end + 1]), part)) for end, part in enumerate(parts)]
         name = ".".join(renamed)
-        if parameter.dim() == 3 and ".experts.linear_" in name:
+        if is_expert_stack(parameter):
             for number in range(model.config.num_moe_experts):
                 yield name.replace(".experts.", f".experts.local_experts.{number}."), parameter
         else:

@@ -89,6 +89,7 @@ class StackedLinear(torch.nn.Module):
         set_tensor_model_parallel_attributes(self.weight, True, self._split_axis, stride)
         is_split_alike = config.expert_tensor_parallel_size == config.tensor_model_parallel_size
         vars(self.weight)["allreduce"] = is_split_alike and config.expert_model_parallel_size == 1  # as dense weights
+        vars(self.weight)["is_expert_stack"] = True
 
     def forward(self, rows: Tensor) -> tuple[Tensor, None]:
         buffer = gradient_buffer(self.weight, self.config.gradient_accumulation_fusion)
