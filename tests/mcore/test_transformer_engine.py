@@ -61,7 +61,7 @@ def test_it_has_our_loss_and_weight_gradients_without_apex(options):
 
 def test_pretrained_weights_are_trained_under_fp8_param_gather(corpus):
     pretrain(1, corpus, "base", "--train-iters 30 --global-batch-size 8 --bf16", base=JOB)
-    assert command("export base --output model")[0] == 0
+    assert command("export base --to model")[0] == 0
     tuning = (
         "--from-pretrained model --seq-length 16 --global-batch-size 4 --micro-batch-size 4 --train-iters 3 --lr 1e-6"
     )

@@ -97,7 +97,7 @@ def _optimizer_library() -> str:
 def block_spec(config: TransformerConfig, chosen: Backend, vp_stage: int | None) -> TransformerBlockSubmodules:
     """Megatron's own spec. For "local", attention, norms and experts are ours, with the same names in a checkpoint."""
     spec = gpt_layer_specs.get_gpt_decoder_block_spec(
-        config,
+        _for_specs(config, chosen),
         use_transformer_engine=chosen == "te",
         normalization=config.normalization,
         qk_l2_norm=config.qk_l2_norm,
@@ -118,7 +118,7 @@ def prediction_spec(
     if not config.mtp_num_layers:
         return None
     layer = gpt_layer_specs.get_gpt_decoder_layer_specs(
-        config, chosen == "te", normalization=config.normalization, qk_l2_norm=config.qk_l2_norm
+        _for_specs(config, chosen), chosen == "te", normalization=config.normalization, qk_l2_norm=config.qk_l2_norm
     )[-1]
     if chosen == "local":
         layer = _with_our_layers(layer, config)
@@ -130,6 +130,13 @@ def prediction_spec(
             for name in ("enorm", "hnorm", "layer_norm"):
                 setattr(each.submodules, name, Norm)
     return spec
+
+
+def _for_specs(config: TransformerConfig, chosen: Backend) -> TransformerConfig:
+    """Without Transformer Engine, Megatron's grouped experts are a deprecated class that needs a compiled package."""
+    config = copy.copy(config)
+    config.moe_grouped_gemm &= chosen == "te"
+    return config
 
 
 def _able_to_take_documents(original: ModuleSpec) -> ModuleSpec:
