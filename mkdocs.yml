@@ -19,6 +19,7 @@ nav:
       - training.md
       - recovery.md
       - weights.md
+      - kernels.md
       - flags.md
       - rehearsal.md
       - launching.md

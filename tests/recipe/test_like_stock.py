@@ -93,7 +93,9 @@ def our_job(flags, weights_by_rank):
         for name, parameter in chunk.named_parameters():
             matrices = {name: parameter}
             if parameter.dim() == 3:
-                matrices = {name.replace(".experts.", f".experts.local_experts.{n}."): x for n, x in enumerate(parameter)}
+                matrices = {
+                    name.replace(".experts.", f".experts.local_experts.{n}."): x for n, x in enumerate(parameter)
+                }
             for stock_name, matrix in matrices.items():
                 matrix.detach().copy_(weights.pop(stock_name))
         assert not weights

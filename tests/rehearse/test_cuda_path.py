@@ -49,7 +49,7 @@ def documented():
 def test_the_host_waits_only_where_the_manual_says(flags):
     allowed = documented()
     if "--num-experts" not in flags:
-        del allowed["gpt_forward_step"], allowed["Scheduler._run_schedule"], allowed["LossNormalizer.correct_gradients"]
+        del allowed["Dispatcher._count"]
     for stage in stages_of(4, SMALL, flags, "--backend local"):
         assert stage.synchronisations.keys() <= allowed.keys()
         for name, count in stage.synchronisations.items():

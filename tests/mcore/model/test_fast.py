@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import statistics
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import megatron_ext as mx
 from megatron_ext.mcore import VERSION
 from megatron_ext.mcore.model.chunks import unwrap
 from megatron_ext.testing import run_on_ranks
-from tests.helpers import column, pretrain, write_corpus
+from tests.helpers import ROOT, column, pretrain, write_corpus
 from tests.mcore.oracle import LLAMA, MODEL, assert_equal_to, on_layout, rows, shards
 
 QWEN = LLAMA | {"qk_layernorm": True, "untie_embeddings_and_output_weights": False, "num_layers": 2}
@@ -175,9 +176,18 @@ def text():
     return "text"
 
 
+def test_the_example_of_the_readme_learns_text(text):
+    example = re.search(r"pretrain --data-path \S+ --save \S+ (.*?)\n```", (ROOT / "README.md").read_text(), re.DOTALL)
+    shrunk = """--num-layers 2 --hidden-size 48 --seq-length 32 --vocab-size 256 --global-batch-size 16 --lr 5e-3
+        --rampup-batch-size 8 8 64 --train-tokens 16K --eval-iters 0 --num-workers 0"""
+    pretrain(2, text, "run", shrunk, base=example[1].replace("\\", ""))
+    assert column("run")[-1] < 0.65 * column("run")[0]
+
+
 def test_fp8_stays_within_2_percent_of_bf16(text):
-    pretrain(1, text, "bf16", base=f"{SMALL} --train-iters 200")
-    pretrain(1, text, "fp8", "--fp8-format hybrid", base=f"{SMALL} --train-iters 200")
+    base = f"{SMALL} --train-iters 200 --lr-warmup-iters 20"
+    pretrain(1, text, "bf16", base=base)
+    pretrain(1, text, "fp8", "--fp8-format hybrid", base=base)
     bf16, fp8 = column("bf16"), column("fp8")
     assert fp8 != bf16 and bf16[-1] < 0.55 * bf16[0]
     for start in range(0, 200, 10):
