@@ -1,7 +1,7 @@
 """The distributed optimizer's state as Megatron's own loop saves it by default, in the form `dp_reshardable`.
 
 Each bucket of gradients has flat tensors of its own. Nothing in them says which weight lies where, so they mean
-something only to a job whose ranks have the same weights in the same order. The replicas and the bucket size may differ.
+something only to a job whose ranks have the same weights in the same order. Replicas and bucket size may differ.
 """
 
 import re
