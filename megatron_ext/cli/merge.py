@@ -16,6 +16,7 @@ class MergeOptions(Options):
     input: tuple[str, ...] = option((), "more corpora or folders, under Megatron's name for them", metavar="PREFIX")
     output_prefix: str = option(REQUIRED, "writes PREFIX.bin and PREFIX.idx", metavar="PREFIX")
     dtype: DtypeName | None = option(None, "the type of the written tokens (default: one that holds every input)")
+    overwrite: bool = option(False, "replace a corpus that is there")
 
 
 OPTIONS = MergeOptions
@@ -27,5 +28,5 @@ def run(options: MergeOptions) -> None:
         names = options.prefixes + names
     if not names:
         raise ConfigError("name the corpora to merge.")
-    merged = merge(open_corpora(names), options.output_prefix, options.dtype)
+    merged = merge(open_corpora(names), options.output_prefix, options.dtype, options.overwrite)
     print(f"{merged.prefix}: {len(merged):,} documents, {merged.num_tokens:,} tokens, {merged.dtype}")

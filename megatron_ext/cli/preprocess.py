@@ -53,6 +53,7 @@ class PreprocessOptions(Options):
     task: str | None = option(None, "do only share I, from 0, of N", metavar="I/N", one_of="stage")
     join: bool = option(False, "only join the finished shares", one_of="stage")
     rebuild: bool = option(False, "make the corpus again even if it is up to date")
+    overwrite: bool = option(False, "replace a finished corpus of other inputs or options")
     shares: PositiveInt | None = option(
         None, "the size of the job array, by default one for each 4 GB and at most 256", metavar="N", needs="slurm"
     )
@@ -97,6 +98,7 @@ def run(options: PreprocessOptions) -> None:
         task=options.share(),
         join=options.join,
         rebuild=options.rebuild,
+        overwrite=options.overwrite,
         verbose=True,
         chat=options.chat,
         chat_template=options.chat_template,

@@ -13,9 +13,6 @@ from megatron_ext.corpus.prefixes import output_prefix
 from megatron_ext.corpus.reader import Corpus, common_tokenizer
 from megatron_ext.corpus.writer import CorpusWriter
 from megatron_ext.errors import ConfigError, CorpusError
-from megatron_ext.messages import get_logger
-
-_log = get_logger(__name__)
 
 
 def open_corpora(names: Iterable[str]) -> list[Corpus]:
@@ -38,7 +35,7 @@ def _prefixes_in(folder: str) -> list[str]:
     return sorted({str(path.with_suffix("")) for path in files})
 
 
-def merge(corpora: Sequence[Corpus], prefix: str, dtype: str | None = None) -> Corpus:
+def merge(corpora: Sequence[Corpus], prefix: str, dtype: str | None = None, overwrite: bool = False) -> Corpus:
     """Write the documents of all corpora, in order, as one corpus.
 
     The tokenizer and the end token are recorded only if every input records them. If some have a loss mask, all
@@ -48,6 +45,7 @@ def merge(corpora: Sequence[Corpus], prefix: str, dtype: str | None = None) -> C
         corpora: Whole corpora, not parts of them.
         prefix: Where to write.
         dtype: The type of the written tokens. The default holds those of every input.
+        overwrite: Replace a corpus that is there.
     """
     prefix = output_prefix(prefix)
     tokenizer = common_tokenizer(corpora)
@@ -59,7 +57,7 @@ def merge(corpora: Sequence[Corpus], prefix: str, dtype: str | None = None) -> C
             raise CorpusError(f"{corpus.prefix} is multimodal, and merging would lose its modes.")
     if dtype is None:
         dtype = _common_dtype(corpora)
-    _check_output(prefix, corpora)
+    _check_output(prefix, corpora, overwrite)
     with CorpusWriter(prefix, dtype=dtype, eod_token=eod_token, tokenizer=tokenizer) as writer:
         for corpus in corpora:
             _append(corpus.pair, writer)
@@ -67,7 +65,7 @@ def merge(corpora: Sequence[Corpus], prefix: str, dtype: str | None = None) -> C
     return Corpus(prefix)
 
 
-def _check_output(prefix: str, inputs: Sequence[Corpus]) -> None:
+def _check_output(prefix: str, inputs: Sequence[Corpus], overwrite: bool) -> None:
     """What is there may be replaced if it is a corpus, and none of the inputs."""
     for suffix in (".bin", ".idx"):
         if os.path.realpath(prefix + suffix) in {os.path.realpath(corpus.prefix + suffix) for corpus in inputs}:
@@ -77,7 +75,8 @@ def _check_output(prefix: str, inputs: Sequence[Corpus]) -> None:
         return
     if not any(os.path.exists(prefix + suffix) for suffix in (".idx", ".idx.partial", sidecar.SUFFIX)):
         raise CorpusError(f"{prefix}.bin exists and belongs to no corpus. Move it, or use another output prefix.")
-    _log.warning(f"{prefix} exists, and will be replaced when the merge ends.")
+    if os.path.exists(prefix + ".idx") and not overwrite:
+        raise ConfigError(f"{prefix} is a finished corpus. Use another output prefix, or replace it with --overwrite.")
 
 
 def _common_end_token(corpora: Sequence[Corpus]) -> int | None:

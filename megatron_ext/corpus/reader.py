@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megatron_ext.buckets.urls import address_of, is_url
+from megatron_ext.corpus import tokenizers
 from megatron_ext.corpus.pair import CHUNK, Pair, Tokens
 from megatron_ext.corpus.sidecar import TokenizerRecord
 from megatron_ext.corpus.storage import ReadMode
@@ -236,14 +237,15 @@ def _reopen(prefix: str, mode: ReadMode, documents: range, fingerprint: str) -> 
 def common_tokenizer(corpora: Iterable[Corpus]) -> TokenizerRecord | None:
     """The tokenizer that the sidecars record, if any does. Corpora from different ones are refused.
 
-    A folder whose settings add tokens goes with its main file alone, as every id of that file means the same in both.
+    One that only adds tokens goes with the smaller one, as every id of that means the same in both.
     """
     recorded = [(corpus.prefix, corpus.tokenizer) for corpus in corpora if corpus.tokenizer]
     if not recorded:
         return None
-    first_prefix, first = max(recorded, key=lambda each: "extends" in each[1])
+    first = tokenizers.largest(tokenizer for _, tokenizer in recorded)
+    first_prefix = next(prefix for prefix, tokenizer in recorded if tokenizer is first)
     for prefix, tokenizer in recorded:
-        if tokenizer["digest"] not in (first["digest"], first.get("extends")):
+        if not tokenizers.includes(first, tokenizer):
             raise CorpusError(
                 f"{first_prefix} ({first['name']}, {first['vocab_size']} tokens) and "
                 f"{prefix} ({tokenizer['name']}, {tokenizer['vocab_size']} tokens) come from different tokenizers. "
@@ -256,7 +258,7 @@ def common_tokenizer(corpora: Iterable[Corpus]) -> TokenizerRecord | None:
             "their start, end or added tokens may differ. To be sure, preprocess both with one folder and release.",
             stacklevel=1,  # from one place, so that it shows once
         )
-    return first
+    return tokenizers.combined([tokenizer for _, tokenizer in recorded])
 
 
 def normal_prefix(prefix: StrPath) -> str:

@@ -2,6 +2,7 @@
 
 import os
 
+from megatron_ext.corpus.sidecar import TokenizerRecord
 from megatron_ext.corpus.writer import CorpusWriter
 from megatron_ext.errors import CorpusError
 from megatron_ext.files import naming
@@ -21,6 +22,10 @@ class SharedWriter(CorpusWriter):
             places.append((os.fspath(self._open_loss_mask().name), self._reserved))
         self._reserved += tokens
         return places
+
+    def record_tokenizer(self, tokenizer: TokenizerRecord) -> None:
+        """In place of the one that it was made with."""
+        self._tokenizer = tokenizer
 
     def take_written(self, tokens: int, largest: int) -> None:
         """Count the next so many tokens, of which `largest` is the largest, and add them to the checksum."""

@@ -21,6 +21,13 @@ _WINDOWS = 8
 _WINDOW_BYTES = 32 << 10
 
 
+class ChatFormat(TypedDict):
+    """What made conversations into text: Jinja templates by name, and their variables such as `bos_token`."""
+
+    templates: dict[str, str]
+    variables: dict[str, str]
+
+
 class TokenizerRecord(TypedDict):
     """The tokenizer that made a corpus.
 
@@ -31,6 +38,10 @@ class TokenizerRecord(TypedDict):
         digest: A checksum of the vocabulary. It is equal for tokenizers whose ids mean the same.
         extends: If a folder's settings add tokens to its main file: the digest of that file's vocabulary.
         settings_digest: If a folder's settings change how text is encoded: a checksum of the resulting rules.
+        added_tokens: Those whose ids follow the vocabulary of the tokenizer's model, in their order.
+        base_digest: With those: the digest of the vocabulary without them.
+        chat_formats: Those that made its conversations. Only merging and blending give several.
+        stop_tokens: Those that end the turns with a loss. In a checkpoint, those that end documents too.
     """
 
     name: str
@@ -39,6 +50,10 @@ class TokenizerRecord(TypedDict):
     digest: str
     extends: NotRequired[str]
     settings_digest: NotRequired[str]
+    added_tokens: NotRequired[list[str]]
+    base_digest: NotRequired[str]
+    chat_formats: NotRequired[list[ChatFormat]]
+    stop_tokens: NotRequired[list[int]]
 
 
 class Sidecar(msgspec.Struct, frozen=True, kw_only=True):

@@ -52,11 +52,12 @@ def build_corpus(
     task: tuple[int, int] | None = None,
     join: bool = False,
     rebuild: bool = False,
+    overwrite: bool = False,
     verbose: bool = False,
     chat: bool = False,
     chat_template: StrPath | None = None,
 ) -> list[Summary]:
-    """Tokenize text files into a corpus. Called again, it does only what is missing or has changed.
+    """Tokenize text files into a corpus. Called again, it does only what is missing.
 
     Args:
         inputs: Files, folders or globs, also at s3://, gs:// or az://. They keep their order, and the files of a
@@ -78,10 +79,11 @@ def build_corpus(
         task: `(i, n)` does only share i, from 0, of n, so that n machines can work at once.
         join: Only join the finished shares.
         rebuild: Make the corpus again even if it is up to date.
+        overwrite: Replace a finished corpus that was made from other inputs or with other options.
         verbose: Show messages and a progress bar on standard error.
-        chat: Each record is a conversation, under "messages" or "conversations", or as "prompt" and "completion". It
-            goes through the tokenizer's chat template into OUTPUT_PREFIX_messages_document, with a loss mask for the
-            assistant's turns. `json_keys` may name another list of messages, or another prompt and completion.
+        chat: Each record is a conversation: "messages", "conversations", "prompt" and "completion", or Alpaca's fields.
+            It goes through the tokenizer's chat template into OUTPUT_PREFIX_messages_document, with a loss mask for the
+            assistant's turns. `json_keys` may name another list of messages, or a prompt's parts and a completion.
         chat_template: A file with the template to use in place of the tokenizer's.
 
     Returns:
@@ -136,7 +138,8 @@ def build_corpus(
     busy = CorpusError(f"another job is writing {prefix}. Wait for it, or use another prefix.")
     with locked(Path(prefix + ".lock"), busy, shared=bool(task)), Pool(preprocessor.handle, workers) as pool:
         earlier.check_replaceable(preprocessor, files)
-        if not rebuild and (summaries := earlier.up_to_date(preprocessor, tasks, left_out, is_share=bool(task))):
+        summaries = earlier.up_to_date(preprocessor, tasks, left_out, bool(task), overwrite, rebuild)
+        if summaries:
             log("The corpus is up to date with its inputs and options")
             return [] if task else summaries
         preprocessor.folder.mkdir(exist_ok=True)

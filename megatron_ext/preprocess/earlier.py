@@ -20,7 +20,7 @@ from megatron_ext.preprocess.join import (
 from megatron_ext.preprocess.parts import read_part
 from megatron_ext.preprocess.read.chunks import Task
 from megatron_ext.preprocess.read.places import stamp_of
-from megatron_ext.preprocess.receipts import CorpusReceipt, TaskReceipt
+from megatron_ext.preprocess.receipts import CorpusReceipt, InputFile, TaskReceipt
 from megatron_ext.preprocess.worker import Preprocessor
 
 _log = get_logger(__name__)
@@ -50,7 +50,9 @@ def check_unfinished_work(preprocessor: Preprocessor, tasks: list[Task]) -> None
             read_part(path)
 
 
-def up_to_date(preprocessor: Preprocessor, tasks: list[Task], left_out: set[str], *, is_share: bool) -> list[Summary]:
+def up_to_date(
+    preprocessor: Preprocessor, tasks: list[Task], left_out: set[str], is_share: bool, overwrite: bool, rebuild: bool
+) -> list[Summary]:
     """The summaries of an earlier job, if its pairs are intact and this job would write the same. Otherwise none.
 
     Args:
@@ -59,26 +61,27 @@ def up_to_date(preprocessor: Preprocessor, tasks: list[Task], left_out: set[str]
         left_out: The files beside its inputs that it does not read. A corpus that has them stands, since a run may
             be training on it.
         is_share: Hundreds may ask at once, so a pair is read only if it was touched after the job.
+        overwrite: Another corpus may be replaced, and is not refused.
+        rebuild: The same corpus is to be made again.
     """
     path = Path(preprocessor.prefix + RECEIPT_SUFFIX)
     receipt = CorpusReceipt.read(path)
     if receipt is None:
-        return _outdated(preprocessor, "no receipt says what it was made from")
-    if receipt.settings != preprocessor.settings or len(receipt.outputs) != len(preprocessor.output_prefixes):
-        return _outdated(preprocessor, "it was made with another tokenizer or other options")
+        return _replace_other(preprocessor, "no receipt says what it was made from", overwrite)
     clutter = {each.path for each in receipt.inputs if each.path in left_out and each.stamp == stamp_of(each.path)}
-    if [each for each in receipt.inputs if each.path not in clutter] != input_files(tasks):
-        return _outdated(preprocessor, "its inputs were others, or have changed")
-    if receipt.outputs[0].skipped_lines and preprocessor.reading.on_error != "skip":
-        return _outdated(preprocessor, "it was made by skipping bad lines")
+    if difference := _difference(preprocessor, receipt, input_files(tasks), clutter):
+        return _replace_other(preprocessor, difference, overwrite)
     try:
         if receipt.fingerprints != fingerprints(preprocessor):
-            return _outdated(preprocessor, "it is not what its receipt describes")
+            return _replace_other(preprocessor, "it is not what its receipt describes", overwrite)
         for prefix in preprocessor.output_prefixes:
-            if not is_share or _last_change(prefix) >= path.stat().st_mtime_ns:
+            if not rebuild and (not is_share or _last_change(prefix) >= path.stat().st_mtime_ns):
                 check_checksums(Corpus(prefix).pair)
     except CorpusError as error:
-        return _outdated(preprocessor, str(error).removesuffix("."))
+        _log.warning(f"{preprocessor.prefix} is made again: {error}")
+        return []
+    if rebuild:
+        return []
     if clutter:
         _log.warning(
             f"{preprocessor.prefix} was also made from {len(clutter)} files that are now left out, such as "
@@ -87,12 +90,27 @@ def up_to_date(preprocessor: Preprocessor, tasks: list[Task], left_out: set[str]
     return summaries_of(preprocessor, receipt.outputs)
 
 
+def _difference(
+    preprocessor: Preprocessor, receipt: CorpusReceipt, inputs: list[InputFile], clutter: set[str]
+) -> str | None:
+    if receipt.settings != preprocessor.settings or len(receipt.outputs) != len(preprocessor.output_prefixes):
+        return "it was made with another tokenizer or other options"
+    if [each for each in receipt.inputs if each.path not in clutter] != inputs:
+        return "its inputs were others, or have changed"
+    if receipt.outputs[0].skipped_lines and preprocessor.reading.on_error != "skip":
+        return "it was made by skipping bad lines"
+    return None
+
+
 def _last_change(prefix: str) -> int:
     return max(os.stat(prefix + suffix).st_ctime_ns for suffix in (".bin", ".idx"))
 
 
-def _outdated(preprocessor: Preprocessor, reason: str) -> list[Summary]:
+def _replace_other(preprocessor: Preprocessor, reason: str, overwrite: bool) -> list[Summary]:
     for prefix in preprocessor.output_prefixes:
-        if os.path.exists(prefix + ".bin"):
-            _log.warning(f"{prefix} will be replaced when the job ends: {reason}.")
+        if not overwrite and os.path.exists(prefix + ".bin") and os.path.exists(prefix + ".idx"):
+            raise ConfigError(
+                f"{prefix} is a finished corpus, and {reason}. Use another output prefix, or replace it with "
+                "--overwrite. A run that was trained on it could not resume then."
+            )
     return []

@@ -24,6 +24,7 @@ from megatron_ext.preprocess.pool import Pool, batch_size
 from megatron_ext.preprocess.read.chunks import SkippedRecord, Task
 from megatron_ext.preprocess.read.lines import LineCounter
 from megatron_ext.preprocess.receipts import CorpusReceipt, InputFile, OutputCounts, TaskReceipt
+from megatron_ext.preprocess.tokenize.chat import ChatEncoder
 from megatron_ext.preprocess.worker import (
     CopiedTokens,
     CopyRequest,
@@ -73,7 +74,10 @@ def join_parts(preprocessor: Preprocessor, tasks: list[Task], pool: Pool[Request
     with ExitStack() as stack:
         writers = [stack.enter_context(_writer(preprocessor, prefix)) for prefix in preprocessor.output_prefixes]
         with naming(new_listing), new_listing.open("w", encoding="utf-8") as file:
-            outputs = _Join(preprocessor, writers, _SkippedListing(file)).run(receipts, pool)
+            join = _Join(preprocessor, writers, _SkippedListing(file))
+            outputs = join.run(receipts, pool)
+        if isinstance(preprocessor.encoder, ChatEncoder):
+            _finish_chats(preprocessor.encoder, join, writers[0])
         _check_not_empty(preprocessor, outputs, new_listing)
         receipt_path.unlink(missing_ok=True)  # before the new pairs appear, as the block ends
 
@@ -92,6 +96,17 @@ def join_parts(preprocessor: Preprocessor, tasks: list[Task], pool: Pool[Request
     receipt.write(receipt_path, durable=True)
     _delete_work(preprocessor.folder, pool)
     return summaries_of(preprocessor, outputs)
+
+
+def _finish_chats(encoder: ChatEncoder, join: "_Join", writer: SharedWriter) -> None:
+    """An export needs the template and the stop tokens."""
+    record = encoder.tokenizer.describe()
+    writer.record_tokenizer(record | {"chat_formats": [encoder.chat_format], "stop_tokens": sorted(join.stop_tokens)})
+    if join.unshown_tools:
+        _log.warning(
+            f"{join.unshown_tools:,} conversations have tools, and the template does not show them. The model will "
+            "know only of the tools that a message describes, in training as in use."
+        )
 
 
 def _delete_work(folder: Path, pool: Pool[Request, Result]) -> None:
@@ -152,6 +167,8 @@ class _Join:
         self._given_out: deque[CopyRequest] = deque()
         self._empty = [0] * len(writers)
         self._spelled = [0] * len(writers)
+        self.stop_tokens: set[int] = set()
+        self.unshown_tools = 0
 
     def run(self, receipts: dict[int, TaskReceipt], pool: Pool[Request, Result]) -> list[OutputCounts]:
         parts = sum(len(receipt.parts) for receipt in receipts.values())
@@ -206,6 +223,8 @@ class _Join:
             )
             self._empty[key] += part.record.empty[key]
             self._spelled[key] += copied.spelled
+        self.stop_tokens.update(part.record.stop_tokens)
+        self.unshown_tools += part.record.unshown_tools
         for record in part.record.skipped:
             self._skipped.add(record)
 

@@ -39,6 +39,10 @@ class PartRecord(msgspec.Struct, frozen=True, kw_only=True):
     """For each key, the special tokens that its texts spell. Release 0.1.0 did not count them."""
     masked: bool = False
     """Each key's arrays end with a byte for each token."""
+    stop_tokens: list[int] = []
+    """Those that end the trained turns of its conversations."""
+    unshown_tools: int = 0
+    """The conversations whose tools the template leaves out."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,8 @@ class KeyTokens:
     batches: list[TokenizedDocuments] = field(default_factory=list)
     empty: int = 0
     spelled: int = 0
+    stop_tokens: set[int] = field(default_factory=set)
+    unshown_tools: int = 0
 
     def add(self, batch: TokenizedDocuments, given: int, spelled: int) -> None:
         """Take a batch that was made of `given` documents, whose texts spell so many special tokens."""
@@ -103,6 +109,8 @@ def write_part(path: Path, keys: list[KeyTokens], *, digest: str, skipped: list[
         empty=[key.empty for key in keys],
         spelled=[key.spelled for key in keys],
         masked=keys[0].batches[0].loss_mask is not None,
+        stop_tokens=sorted(keys[0].stop_tokens),
+        unshown_tools=keys[0].unshown_tools,
     )
     text = json.dumps(msgspec.to_builtins(record)).encode()  # msgspec refuses a path that is not valid Unicode
     buffers: list[memoryview | bytes] = [buffer for key in keys for buffer in key.buffers()]

@@ -6,22 +6,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import msgspec
 import xxhash
 
 from megatron_ext.files import digest_of, naming
 from megatron_ext.preprocess.parts import KeyTokens, PartRecord, read_part, write_part
-from megatron_ext.preprocess.read.base import BadRecordError, Conversation, ReadOptions
+from megatron_ext.preprocess.read.base import ReadOptions
 from megatron_ext.preprocess.read.chunks import Chunk, Task, parse_chunk, read_chunks
-from megatron_ext.preprocess.read.records import check_texts
 from megatron_ext.preprocess.receipts import OutputSettings, Settings, TaskReceipt, TokenizerSettings
-from megatron_ext.preprocess.tokenize.chat import ChatEncoder
+from megatron_ext.preprocess.tokenize.chat import ChatEncoder, EncodedChat
 from megatron_ext.preprocess.tokenize.documents import DocumentEncoder
-
-if TYPE_CHECKING:
-    from megatron_ext.preprocess.tokenize.chat_template import Rendered
 
 _REPORT_SECONDS = 1
 _BATCHES_PER_CHECK = 2  # starting with the first of each chunk
@@ -254,7 +250,7 @@ class Preprocessor:
         keys = [KeyTokens() for _ in self.reading.outputs]
         skipped = []
         if isinstance(encoder, ChatEncoder):
-            batches = parse_chunk(chunk, self.reading, partial(self._render, encoder))
+            batches = parse_chunk(chunk, self.reading, partial(encoder.encode_chat, options=self.reading))
             add = partial(_add_chats, encoder)
         else:
             batches = parse_chunk(chunk, self.reading)
@@ -264,14 +260,6 @@ class Preprocessor:
             skipped += batch.skipped
         write_part(path, keys, digest=digest, skipped=skipped)
         return len(skipped)
-
-    def _render(self, encoder: ChatEncoder, conversation: Conversation) -> tuple["Rendered", int]:
-        """The rendered chat, and how many special tokens its messages spell."""
-        chat = encoder.render(conversation)
-        check_texts([[chat.text]], self.reading)
-        if not chat.text.strip():
-            raise BadRecordError("the template makes no text of it")
-        return chat, encoder.count_spelled_in(conversation)
 
 
 def _add_texts(
@@ -283,13 +271,12 @@ def _add_texts(
         key.add(tokenized, len(documents), encoder.count_spelled(tokenized))
 
 
-def _add_chats(
-    encoder: ChatEncoder, keys: list[KeyTokens], chats: list[tuple["Rendered", int]], *, cross_check: bool
-) -> None:
-    """Tokenize a batch of what `Preprocessor._render` gives. Chats have a single key."""
+def _add_chats(encoder: ChatEncoder, keys: list[KeyTokens], chats: list[EncodedChat], *, cross_check: bool) -> None:
+    """Chats have a single key."""
     (key,) = keys
-    tokenized = encoder.encode_chats([chat for chat, _ in chats], cross_check=cross_check)
-    key.add(tokenized, len(chats), sum(spelled for _, spelled in chats))
+    key.add(encoder.joined(chats, cross_check=cross_check), len(chats), spelled=0)
+    key.stop_tokens.update(*(chat.stop_tokens for chat in chats))
+    key.unshown_tools += sum(not chat.shows_tools for chat in chats)
 
 
 def _is_reusable(path: Path, digest: str) -> bool:

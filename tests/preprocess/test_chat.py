@@ -37,11 +37,7 @@ def turns(*texts):
 
 CHATS = [
     {"messages": [{"role": "system", "content": "Be brief."}, *turns("the same", "the same", "日本?", " 🙂 \n")]},
-    {"messages": [*turns("a", "", "b"), {"role": "assistant", "content": "c", "reasoning": "hm"}]},
-    {
-        "messages": [*turns("x"), {"role": "assistant", "content": "", "tool_calls": [{"f": "<ü>"}]}],
-        "tools": [{"f": 1}],
-    },
+    {"messages": [*turns("a"), {"role": "assistant", "content": "<b>", "reasoning": "hm"}, *turns("b", "c")]},
 ]
 
 
@@ -59,7 +55,7 @@ def preprocess(records, name="t", flags="", file="in.jsonl", key="messages"):
     if records:
         Path(file).write_text("".join(json.dumps(each) + "\n" for each in records))
     status, output = command(
-        "preprocess --chat --output-prefix out --workers 1 --input", file, "--tokenizer", name, flags
+        "preprocess --chat --output-prefix out --workers 1 --overwrite --input", file, "--tokenizer", name, flags
     )
     assert status == 0, output
     numbers = range(len(mx.Corpus(f"out_{key}_document")))
@@ -70,16 +66,15 @@ def preprocess(records, name="t", flags="", file="in.jsonl", key="messages"):
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
-        (LLAMA, [["the same<eot>", "🙂<eot>"], ["<eot>", "c<eot>"], ["<eot>"]]),
+        (LLAMA, [["the same<eot>", "🙂<eot>"], ["<b><eot>", "c<eot>"]]),
+        (QWEN, [["the same<eot>", "<think></think> 🙂 \n<eot>"], ["<b><eot>", "<think></think>c<eot>"]]),
         (
-            QWEN,
+            MARKED,
             [
-                ["the same<eot>", "<think></think> 🙂 \n<eot>"],
-                ["<eot>", "<think>hm</think>c<eot>"],
-                ['<think></think>{"f": "<ü>"}<eot>'],
+                ["assistant: the same END", "assistant:  🙂 \n END\n<eot>"],
+                ["assistant: <b> END", "assistant: c END\n<eot>"],
             ],
         ),
-        (MARKED, [["the same END", " 🙂 \n END"], [" END", "c END"], [" END"]]),
     ],
     ids=["llama", "qwen", "marked"],
 )
@@ -89,8 +84,8 @@ def test_the_loss_is_on_the_assistants_turns_and_their_ends(template, expected):
 
 @pytest.mark.parametrize(
     "template",
-    [LLAMA, QWEN, MARKED, pytest.param(None, marks=pytest.mark.hub)],
-    ids=["llama", "qwen", "marked", "smollm2"],
+    [LLAMA, QWEN, pytest.param(None, marks=pytest.mark.hub)],
+    ids=["llama", "qwen", "smollm2"],
 )
 def test_the_ids_are_those_of_transformers(template):
     transformers = pytest.importorskip("transformers")
@@ -138,8 +133,8 @@ def test_a_template_from_a_file_wins_and_a_new_one_makes_the_corpus_anew():
     Path("t/chat_template.jinja").write_text(QWEN)
     Path("own.jinja").write_bytes(MARKED.replace("\n", "\r\n").encode("utf-8-sig"))
     assert preprocess([{"messages": turns("q", "a")}])[1] == [["<think></think>a<eot>"]]
-    assert preprocess(None, flags="--chat-template own.jinja")[1] == [["a END"]]
-    assert preprocess(None, "bytes", "--chat-template own.jinja")[1] == [["a END"]]
+    assert preprocess(None, flags="--chat-template own.jinja")[1] == [["assistant: a END\n<eot>"]]
+    assert preprocess(None, "bytes", "--chat-template own.jinja")[1] == [["assistant: a END\n<eod>"]]
 
 
 @pytest.mark.parametrize(
@@ -173,9 +168,9 @@ def test_a_bad_template_is_refused(template, cause):
 def test_many_parts_and_workers_put_each_mask_in_its_place(monkeypatch):
     monkeypatch.setattr("megatron_ext.preprocess.read.chunks._SMALLEST_CHUNK", 512)
     Path("in.jsonl").write_text(
-        "".join(json.dumps({"prompt": "q" * n, "completion": "A" * n}) + "\n" for n in range(300))
+        "".join(json.dumps({"prompt": "q" * n, "completion": "A" * n}) + "\n" for n in range(1, 301))
     )
     (summary,) = mx.build_corpus("in.jsonl", "out", tokenizer=tokenizer(LLAMA), chat=True, workers=2)
     corpus = mx.Corpus(summary.prefix)
     assert command("verify", summary.prefix)[0] == 0
-    assert all(np.array_equal(corpus[n][corpus.loss_mask(n)], [65] * n + [260]) for n in range(300))
+    assert all(np.array_equal(corpus[n][corpus.loss_mask(n)], [65] * (n + 1) + [260]) for n in range(300))

@@ -18,13 +18,16 @@ Record: TypeAlias = bytes | dict[str, object]
 Message: TypeAlias = dict[str, Any]
 """A role, a content, and whatever else the record gives the template."""
 
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+"""Templates differ in which they read, so a message with reasoning has it under all."""
+
 
 class Conversation(NamedTuple):
-    """Messages, the places of those that get a loss, and the tools that the template is told of."""
+    """Messages, the places of those that get a loss, and the template's other variables, such as `tools`."""
 
     messages: list[Message]
     trained: list[int]
-    tools: object
+    variables: dict[str, Any]
 
 
 Document: TypeAlias = list[list[str]] | Conversation
@@ -45,7 +48,7 @@ class ReadOptions:
     @property
     def outputs(self) -> tuple[str, ...]:
         """The name of each pair. A prompt and a completion make one."""
-        return ("messages",) if self.chat and len(self.json_keys) == 2 else self.json_keys
+        return ("messages",) if self.chat and len(self.json_keys) > 1 else self.json_keys
 
     def __post_init__(self) -> None:
         keys = self.json_keys
@@ -53,8 +56,6 @@ class ReadOptions:
             raise ConfigError(
                 f"json_keys become part of file names, so they must differ and have no slash; got {keys}."
             )
-        if self.chat and len(keys) > 2:
-            raise ConfigError(f"a chat has one key for its messages, or two for prompt and completion; got {keys}.")
         one_of("text_unit", self.text_unit, get_args(TextUnit))
         one_of("on_error", self.on_error, get_args(OnError))
         whole("max_document_bytes", self.max_document_bytes)

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterable, Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from megatron_ext.errors import ConfigError, CorpusError
 from megatron_ext.preprocess.read.base import Block, FileRange, ReadOptions, Record
@@ -145,6 +145,15 @@ def _column(batch: "RecordBatch", route: list[str]) -> "Array":
     return column
 
 
+def _without_nulls(value: Any) -> Any:
+    """A struct has the fields of all rows, and those that a row lacks are null. A map comes as a list of tuples."""
+    if isinstance(value, list) and value and isinstance(value[0], tuple):
+        value = dict(value)
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
 def _size_of(value: object) -> int:
     if isinstance(value, dict):
         value = list(value.values())
@@ -164,6 +173,8 @@ def _blocks(
         first = 0
         while first < len(batch):
             values = [column.slice(first, pace.rows).to_pylist() for column in columns]
+            if options.chat:
+                values = _without_nulls(values)
             rows: list[Record] = [dict(zip(keys, row, strict=True)) for row in zip(*values, strict=True)]
             size = _size_of(values)
             pace.note(len(rows), size)

@@ -2,11 +2,12 @@
 
 import itertools
 import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence, Sized
+from collections.abc import Collection, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self, TypeAlias
 
 import msgspec
 import numpy as np
@@ -14,6 +15,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from megatron_ext.corpus.sidecar import TokenizerRecord
+
+if TYPE_CHECKING:
+    from megatron_ext.preprocess.tokenize.outline import AddedToken
 
 Engine: TypeAlias = Literal["auto", "fastokens", "tokenizers"]
 
@@ -85,6 +89,7 @@ class Tokenizer(ABC):
         extends: The `vocabulary_digest` of the main file alone, if the settings beside it add tokens.
         settings_digest: Of the rules for encoding, if they are not just what the main file states.
         frame: What it puts around each text. Nothing, if special tokens are off.
+        added_tokens: Those that are found in a text before it is split.
         special_ids: The special tokens that a text can spell.
         splits_special_tokens: Whether such a spelling is encoded as ordinary text.
         doubts: A warning for each way in which its files disagree or look wrong.
@@ -99,6 +104,7 @@ class Tokenizer(ABC):
     extends: str | None = None
     settings_digest: str | None = None
     frame: Frame = Frame()
+    added_tokens: Sequence["AddedToken"] = ()
     special_ids: frozenset[int] = frozenset()
     splits_special_tokens: bool = True
     doubts: Sequence[str] = ()
@@ -152,6 +158,11 @@ class Tokenizer(ABC):
 
 def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
+
+
+def any_of(tokens: Collection[str]) -> re.Pattern[str]:
+    """It matches the longest, as a tokenizer does."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
 def lengths_of(rows: Sequence[Sized]) -> NDArray[np.int64]:

@@ -1,32 +1,22 @@
-"""A chat template: the text that it makes of a conversation, and where the assistant's turns lie in that.
+"""A chat template, and the form of tool calls that it needs.
 
-Templates run in Jinja's sandbox, with the settings and helpers that transformers gives them. Few mark the assistant's
-turns, so a turn is found by rendering the conversation again with a placeholder for it, and seeing what differs.
+Templates run in Jinja's sandbox, with the settings and helpers that transformers gives them.
 """
 
 import json
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import datetime
-from typing import NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from megatron_ext.errors import ConfigError
 from megatron_ext.preprocess.read.base import BadRecordError, Conversation, Message
 
-_PLACEHOLDER = "\U0010fffd\U0010fffc"  # characters for private use
-_STAND_IN: Message = {"role": "assistant", "content": _PLACEHOLDER}
-
-
-class Rendered(NamedTuple):
-    """A conversation's text, and the ranges of its characters that get a loss."""
-
-    text: str
-    trained: list[tuple[int, int]]
+_PROBE = {"probe": "7305518296"}
 
 
 class _GenerationBlocks(Extension):
@@ -40,71 +30,93 @@ class _GenerationBlocks(Extension):
 
 
 class ChatTemplate:
-    """A compiled template.
+    """A compiled template. What it fails on is a `BadRecordError`.
 
     Args:
         source: Its text.
-        name: Where it comes from, for messages.
         variables: The tokenizer's special tokens by role, such as `bos_token`.
-        special_tokens: The text of all special tokens. The first of them after an answer ends the turn.
     """
 
-    def __init__(self, source: str, name: str, variables: Mapping[str, str], special_tokens: Collection[str]) -> None:
+    def __init__(self, source: str, variables: Mapping[str, str]) -> None:
         jinja = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlocks, loopcontrols]
         )
         jinja.filters["tojson"] = _to_json
-        helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-        self._has_prompt = "add_generation_prompt" in source
+        now = datetime.now()  # one moment, so that two renderings of a conversation agree
         try:
-            self._template = jinja.from_string(source, {**variables, **helpers})
-            _, closing = self._around([{"role": "user", "content": "?"}, _STAND_IN], None)
-        except (jinja2.TemplateSyntaxError, BadRecordError, RecursionError) as error:
-            raise ConfigError(f"the chat template of {name} cannot be used: {error}.") from None
-        longest_first = sorted(special_tokens, key=len, reverse=True)
-        end_token = re.search("|".join(map(re.escape, longest_first)), closing) if special_tokens else None
-        self._closing = closing[: end_token.end()] if end_token else closing.rstrip() or closing
-
-    def render(self, conversation: Conversation) -> Rendered:
-        """Or a `BadRecordError`."""
-        text = self._render(conversation.messages, conversation.tools)
-        return Rendered(text, [self._find_turn(text, conversation, place) for place in conversation.trained])
-
-    def _find_turn(self, text: str, conversation: Conversation, place: int) -> tuple[int, int]:
-        """From the end of what the model is prompted with, to the end of the turn's end token."""
-        messages, _, tools = conversation
-        before, after = self._around([*messages[:place], _STAND_IN, *messages[place + 1 :]], tools)
-        start = _common_start(before, text)
-        stop = len(text) - _common_start(after[::-1], text[start:][::-1])
-        stop += _common_start(self._closing, text[stop : stop + len(self._closing)])
-        if self._has_prompt and place:  # a template may put more before the answer, such as empty reasoning
-            prompt = self._render(messages[:place], tools, add_generation_prompt=True)
-            if text.startswith(prompt) and len(prompt) < start:
-                start = len(prompt)
-        return start, stop
-
-    def _around(self, messages: list[Message], tools: object) -> tuple[str, str]:
-        parts = self._render(messages, tools).split(_PLACEHOLDER)
-        if len(parts) != 2:
-            raise BadRecordError(f"the template shows an answer of the assistant {len(parts) - 1} times, and not once")
-        return parts[0], parts[1]
-
-    def _render(self, messages: list[Message], tools: object, add_generation_prompt: bool = False) -> str:
-        try:
-            return self._template.render(
-                messages=messages, tools=tools, documents=None, add_generation_prompt=add_generation_prompt
+            self._template = jinja.from_string(
+                source, {**variables, "raise_exception": _refuse, "strftime_now": now.strftime}
             )
+        except (jinja2.TemplateSyntaxError, RecursionError) as error:
+            raise BadRecordError(str(error)) from None
+
+    def render(self, messages: list[Message], variables: Mapping[str, Any], as_prompt: bool = False) -> str:
+        try:
+            return self._template.render(variables, messages=messages, add_generation_prompt=as_prompt)
         except Exception as error:
             raise BadRecordError(f"the template fails on it: {str(error).rstrip('.'):.300}") from None
 
+    def with_fitting_arguments(self, conversation: Conversation) -> Conversation:
+        """Records have a call's arguments as an object or as JSON text, and most templates show only one of these."""
+        calls = [call for message in conversation.messages for call in message.get("tool_calls", ())]
+        kinds = {type(function_of(call).get("arguments")) for call in calls}
+        if str in kinds and not self._shows_text(conversation):
+            return _with_arguments(conversation, _as_object)
+        if dict in kinds and not self._shows_objects(conversation) and self._shows_text(conversation):
+            return _with_arguments(conversation, lambda given: given if isinstance(given, str) else _to_json(given))
+        return conversation
 
-def _common_start(first: str, second: str) -> int:
-    """The number of characters with which both begin."""
-    if second.startswith(first):
-        return len(first)
-    return next(
-        (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other), len(second)
-    )
+    def shows_tools(self, conversation: Conversation, text: str) -> bool:
+        """Whether `text`, which it has made of the conversation, depends on the tools. True if there are none."""
+        with suppress(BadRecordError):
+            if conversation.variables["tools"]:
+                return text != self.render(conversation.messages, conversation.variables | {"tools": None})
+        return True
+
+    def _shows_text(self, conversation: Conversation) -> bool:
+        return _to_json(_PROBE) in self._probed(conversation, _to_json(_PROBE))
+
+    def _shows_objects(self, conversation: Conversation) -> bool:
+        return _PROBE["probe"] in self._probed(conversation, _PROBE)
+
+    def _probed(self, conversation: Conversation, arguments: object) -> str:
+        try:
+            return self.render(_with_arguments(conversation, lambda _: arguments).messages, conversation.variables)
+        except BadRecordError:
+            return ""
+
+
+def function_of(call: dict[str, Any]) -> dict[str, Any]:
+    """The part of a tool call that has its name and arguments."""
+    function = call.get("function")
+    return function if isinstance(function, dict) else call
+
+
+def with_function(call: dict[str, Any], **changes: object) -> dict[str, Any]:
+    """A copy of a tool call."""
+    changed = function_of(call) | changes
+    return changed if function_of(call) is call else call | {"function": changed}
+
+
+def _with_arguments(conversation: Conversation, change: Callable[[Any], object]) -> Conversation:
+    def changed(call: dict[str, Any]) -> dict[str, Any]:
+        function = function_of(call)
+        return with_function(call, arguments=change(function["arguments"])) if "arguments" in function else call
+
+    messages = [
+        message | {"tool_calls": list(map(changed, message["tool_calls"]))} if "tool_calls" in message else message
+        for message in conversation.messages
+    ]
+    return conversation._replace(messages=messages)
+
+
+def _as_object(arguments: object) -> object:
+    if not isinstance(arguments, str):
+        return arguments
+    try:
+        return json.loads(arguments.strip() or "{}")
+    except (ValueError, RecursionError):
+        raise BadRecordError(f"a call's arguments are not JSON, which the template needs: {arguments!r:.60}") from None
 
 
 def _refuse(message: str) -> NoReturn:

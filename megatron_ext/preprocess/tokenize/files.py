@@ -1,6 +1,7 @@
 """Finding a tokenizer's files. Only data is read: no code from a hub or a folder ever runs."""
 
 import codecs
+import json
 import os
 import re
 from pathlib import Path
@@ -9,19 +10,17 @@ from typing import Any
 import msgspec
 
 from megatron_ext.errors import ConfigError
-from megatron_ext.messages import get_logger
+from megatron_ext.files import read_text
 from megatron_ext.preprocess.tokenize.outline import AddedToken
 
 MAIN_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")  # in order of preference
 SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "config.json")
-CHAT_TEMPLATE = "chat_template.jinja"
+CHAT_TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 SETTINGS_UNUSED = (
     "the settings beside {path.name} change its tokens, but a file that is named stands alone. "
     "Name the folder {path.parent} to get the ids of transformers."
 )
 _GPT2_END_TOKEN = "<|endoftext|>"
-
-_log = get_logger(__name__)
 
 
 def find(name: str) -> Path:
@@ -45,7 +44,7 @@ def _download(name: str) -> Path:
     monitor_interval = tqdm.monitor_interval
     tqdm.monitor_interval = 0  # that thread would keep the workers from forking
     try:
-        return _snapshot(name, [*MAIN_FILES, *SETTINGS, CHAT_TEMPLATE, "merges.txt"])
+        return _snapshot(name, [*MAIN_FILES, *SETTINGS, *CHAT_TEMPLATES.values(), "merges.txt"])
     except Exception as error:
         cached = getattr(error, "snapshot_path", None)  # the hub is out of reach, and the cache has only some files
         if cached and Path(cached, "tokenizer.json").is_file():
@@ -78,9 +77,12 @@ def _snapshot(name: str, files: list[str], *, local_files_only: bool = False) ->
 
 def _check_settings_are_cached(name: str) -> None:
     try:
-        _snapshot(name, list(SETTINGS), local_files_only=True)
+        _snapshot(name, [*SETTINGS, *CHAT_TEMPLATES.values()], local_files_only=True)
     except OSError as error:
-        _log.warning(f"the tokenizer {name} is read without some of its settings, which may change its ids. {error}")
+        raise ConfigError(
+            f"the hub is out of reach, and its cache lacks settings of the tokenizer {name}, which may change its ids: "
+            f"{error} Fetch them, or name the folder in the cache."
+        ) from None
 
 
 def read_bytes(path: Path) -> bytes:
@@ -89,6 +91,31 @@ def read_bytes(path: Path) -> bytes:
         return path.read_bytes().removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise ConfigError(f"the tokenizer file {path} cannot be read: {error.strerror}.") from None
+
+
+def chat_templates_of(folder: Path | None) -> dict[str, str]:
+    """A tokenizer's, by name. As in transformers, files of their own replace all that its settings have."""
+    if folder is None:
+        return {}
+    paths = {name: folder / file for name, file in CHAT_TEMPLATES.items()}
+    own = {name: read_text(path) for name, path in paths.items() if path.is_file()}
+    if "default" in own or not (folder / SETTINGS[0]).is_file():
+        return own
+    return chat_templates_in(folder / SETTINGS[0]) | own
+
+
+def chat_templates_in(path: Path) -> dict[str, str]:
+    """By name. A JSON file may list one for tools beside the default."""
+    text = read_text(path)
+    if path.suffix.lower() != ".json":
+        return {"default": text}
+    try:
+        found = json.loads(text).get("chat_template") or []
+        if isinstance(found, str):
+            return {"default": found}
+        return {each["name"]: each["template"] for each in found if each["name"] in CHAT_TEMPLATES}
+    except (ValueError, AttributeError, KeyError, TypeError) as error:
+        raise ConfigError(f'{path} has no "chat_template" as transformers writes it: {error!r}.') from None
 
 
 def gpt2_json(vocab_file: Path, merge_file: Path, *, match_end_token: bool) -> bytes:

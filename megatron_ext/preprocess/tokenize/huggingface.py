@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 import xxhash
 
+from megatron_ext.corpus.sidecar import TokenizerRecord
 from megatron_ext.errors import ConfigError, CorpusError
 from megatron_ext.preprocess.tokenize import digits, doubts, files, folder
 from megatron_ext.preprocess.tokenize.base import ONE_THREAD, Encoded, Tokenizer, TokenizerSpec, vocabulary_digest
@@ -75,6 +76,7 @@ class HuggingFaceTokenizer(Tokenizer):
         if self.spec.special_tokens:
             self.frame = reading.frame
         self.splits_special_tokens = self.spec.split_special_tokens or applied.split_special_tokens
+        self.added_tokens = reading.added_tokens
         self.special_ids = frozenset(
             token.id
             for token in reading.added_tokens
@@ -186,6 +188,15 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def as_json(self) -> bytes:
         return self._json
+
+    def describe(self) -> TokenizerRecord:
+        record = super().describe()
+        vocabulary = self._reading.vocabulary
+        size = len(self._outline.model.vocab)
+        if added := sorted((token.id, token.content) for token in self.added_tokens if token.id >= size):
+            record["base_digest"] = vocabulary_digest({text: id_ for text, id_ in vocabulary.items() if id_ < size})
+            record["added_tokens"] = [text for _, text in added]
+        return record
 
     def can_decode(self, digest: str) -> bool:
         """Also a corpus that was made from the main file alone, as release 0.1.0 read a folder."""
