@@ -34,7 +34,8 @@ _MODULES = {
     "train.trainer": ("Trainer",),
     "train.models": ("from_pretrained", "load_model"),
     "train.evaluation": ("evaluate",),
-    "train.loggers": ("Logger", "WeightsAndBiases"),
+    "train.loggers": ("Logger",),
+    "train.weights_and_biases": ("WeightsAndBiases",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 
@@ -65,9 +66,10 @@ if TYPE_CHECKING:
     from megatron_ext.step.accumulation import train_step
     from megatron_ext.step.policy import StepPolicy
     from megatron_ext.train.evaluation import evaluate
-    from megatron_ext.train.loggers import Logger, WeightsAndBiases
+    from megatron_ext.train.loggers import Logger
     from megatron_ext.train.models import from_pretrained, load_model
     from megatron_ext.train.trainer import Trainer
+    from megatron_ext.train.weights_and_biases import WeightsAndBiases
 
 __all__ = [
     "BatchSchedule",

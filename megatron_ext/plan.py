@@ -1,6 +1,7 @@
 """`Plan`: what a model learns from. It maps steps to positions, and positions to documents."""
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, TypeAlias
@@ -292,6 +293,39 @@ class Plan:
             data: Its training data.
         """
         return _plan_of(replace(self._given, data=data))
+
+    def with_chosen_packing(self, streamed: Collection[str] = ()) -> "Plan":
+        """With conversations kept whole, in each dataset that was given no packing.
+
+        Args:
+            streamed: The fingerprints of the corpora that a run has begun to read as streams. They stay so.
+        """
+        given = self._given
+        valid, test = (
+            {name: data.with_chosen_packing(streamed) for name, data in sets.items()}
+            for sets in (given.valid, given.test)
+        )
+        return _plan_of(replace(given, data=given.data.with_chosen_packing(streamed), valid=valid, test=test))
+
+    def warn_of_cut_conversations(self) -> None:
+        """For a loop that keeps no record of its order, where a new default would change the samples of a resume."""
+        for name, dataset in self.data.datasets().items():
+            if dataset.has_default_packing and dataset.corpus.has_loss_mask:
+                warnings.warn(
+                    f"the conversations of {name} are cut wherever a sample ends. Give its GPTDataset "
+                    'packing="truncate" to keep them whole, or "stream" to resume a run that began without.',
+                    stacklevel=3,
+                )
+
+    def packing_notes(self) -> Iterator[str]:
+        """A sentence for each source of which documents are cut off. It takes a pass over their lengths."""
+        for name, dataset in self.data.datasets().items():
+            for length in self.data_by_seq_length if dataset.masks.packing == "truncate" else ():
+                if count := dataset.packs(length).long_documents:
+                    yield (
+                        f"{count:,} of the {len(dataset.corpus):,} documents of {name} are too long for a sample of "
+                        f"{length} tokens, and are cut off"
+                    )
 
     def as_it_runs(
         self,

@@ -1,28 +1,41 @@
-"""The requests themselves. obstore retries those that may be retried, and follows the pages of a listing."""
+"""The requests themselves, and trying them again."""
 
 import os
+import random
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from datetime import timedelta
+from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+from megatron_ext.buckets import stores
+from megatron_ext.buckets.failures import Failure
 from megatron_ext.buckets.urls import address_of
-from megatron_ext.errors import ConfigError, CorpusError
+from megatron_ext.errors import ConfigError, CorpusError, Error
+from megatron_ext.messages import get_logger
 
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
     from obstore.store import ObjectStore
 
+T = TypeVar("T")
+
 PATIENCE_VARIABLE = "MEGATRON_EXT_BUCKET_SECONDS"
 
-_PATIENCE_SECONDS = 180  # a signature is not renewed for a retry, and lasts five minutes
+_PATIENCE_SECONDS = 180
+_LONGEST_PAUSE = 5
 _REQUESTS_AT_ONCE = 64
-_OWN_AWS_CREDENTIALS = ("AWS_ACCESS_KEY_ID", "AWS_SKIP_SIGNATURE")
 
+_log = get_logger(__name__)
 _opening = threading.Lock()
+_stores: dict[tuple[str, str], "ObjectStore"] = {}  # by scheme and bucket
+_has_answered: set[tuple[str, str]] = set()
+
+
+class _DeniedError(CorpusError):
+    """The credentials are good, and lack a right."""
 
 
 class StoredObject(NamedTuple):
@@ -41,17 +54,45 @@ class ByteRange(NamedTuple):
     stop: int
 
 
-def find(urls: Sequence[str]) -> list[StoredObject | None]:
-    """None for an object that does not exist."""
-    return list(_threads().map(_find_one, urls))
+def find(wanted: Sequence[tuple[str, bool]]) -> list[StoredObject | None]:
+    """For each URL, and whether it is optional: None for an object that does not exist."""
+    return list(_threads().map(lambda each: _find_one(*each), wanted))
 
 
 def list_below(url: str) -> list[StoredObject]:
     """All objects whose names begin with that of a folder and a slash."""
     folder = address_of(url)
-    with _naming(url):
-        pages = _store_of(url).list(folder.key.rstrip("/") or None)
-        return [_stored(str(folder._replace(key=entry["path"])), entry) for page in pages for entry in page]
+
+    def request(store: "ObjectStore") -> list[StoredObject]:
+        try:
+            pages = store.list(folder.key.rstrip("/") or None)
+            return [_stored(str(folder._replace(key=entry["path"])), entry) for page in pages for entry in page]
+        except Exception as error:
+            if type(error).__name__ != "InvalidPathError" or folder.scheme != "s3":
+                raise
+        return list(_list_around_odd_keys(url))
+
+    return _patiently(url, request)
+
+
+def _list_around_odd_keys(url: str) -> Iterator[StoredObject]:
+    """obstore can neither read a key such as "a//b", nor list past it."""
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    folder = address_of(url)
+    prefix = f"{folder.key.rstrip('/')}/".lstrip("/")
+    odd = []
+    try:
+        for page in stores.aws_client().get_paginator("list_objects_v2").paginate(Bucket=folder.bucket, Prefix=prefix):
+            for entry in page.get("Contents", ()):
+                key = entry["Key"].removesuffix("/")
+                if {"", ".", ".."} & set(key.split("/")) or not key.isprintable():
+                    odd.append(key)
+                else:
+                    yield StoredObject(str(folder._replace(key=key)), entry["Size"], entry["ETag"])
+    except (BotoCoreError, ClientError) as error:
+        raise OSError(str(error)) from None
+    _log.warning(f"Not reading {len(odd)} objects in {url} whose keys are no paths, such as {odd[:1]}.")
 
 
 def read(ranges: Sequence[ByteRange]) -> list[bytes]:
@@ -59,12 +100,29 @@ def read(ranges: Sequence[ByteRange]) -> list[bytes]:
     return list(_threads().map(_read_one, ranges))
 
 
-def _find_one(url: str) -> StoredObject | None:
-    with _naming(url):
+def _find_one(url: str, is_optional: bool) -> StoredObject | None:
+    key = address_of(url).key
+
+    def request(store: "ObjectStore") -> StoredObject | None:
         try:
-            return _stored(url, _store_of(url).head(address_of(url).key))
+            return _stored(url, store.head(key))
         except FileNotFoundError:
             return None
+        except Exception as error:
+            if Failure.of(error).status:  # that answer has no body, and this one gives the reason
+                store.get_range(key, start=0, end=1)
+            raise
+
+    try:
+        return _patiently(url, request)
+    except _DeniedError:
+        if not is_optional:
+            raise
+        try:
+            _patiently(url, lambda store: next(iter(store.list(key)), None))
+        except _DeniedError:
+            return None  # S3 does not tell that an object is absent to those who may not list
+        raise
 
 
 def _stored(url: str, entry: "ObjectMeta") -> StoredObject:
@@ -79,49 +137,58 @@ def _read_one(wanted: ByteRange) -> bytes:
     if start == stop:
         return b""
     options: GetOptions = {"range": (start, stop), "if_match": stored.etag}
-    with _naming(stored.url):
-        response = _store_of(stored.url).get(address_of(stored.url).key, options=options)
+
+    def request(store: "ObjectStore") -> bytes:
+        response = store.get(address_of(stored.url).key, options=options)
         if _stored(stored.url, response.meta) != stored:  # not every server honours the condition
             raise changed(stored.url)
         data = bytes(response.bytes())
-    if len(data) != stop - start:
-        raise _temporary(f"{stored.url} cannot be read: the server sent {len(data)} bytes of {stop - start}.")
-    return data
+        if len(data) != stop - start:
+            raise OSError(f"the server sent {len(data)} bytes of {stop - start}.")
+        return data
+
+    return _patiently(stored.url, request)
 
 
 def changed(url: str) -> CorpusError:
     return CorpusError(f"{url} changed after it was opened. Restore the object, or open it again.")
 
 
-def _temporary(message: str) -> CorpusError:
-    error = CorpusError(message)
-    error.temporary = True
-    return error
-
-
-@contextmanager
-def _naming(url: str) -> Iterator[None]:
-    """Turn obstore's errors into ours. Their first line says enough."""
+def _patiently(url: str, request: Callable[["ObjectStore"], T]) -> T:
+    """Make a request until it succeeds, fails for good, or has failed for too long."""
     try:
         from obstore import exceptions
     except ImportError:
         raise ConfigError(f"{url} needs the obstore package: pip install 'megatron_ext[buckets]'") from None
-    try:
-        yield
-    except exceptions.PreconditionError:
-        raise changed(url) from None
-    except FileNotFoundError:
-        raise CorpusError(f"{url} does not exist, or no longer does.") from None
-    except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError):
-        raise CorpusError(
-            f"{url} cannot be read: access is denied. The credentials must allow reading and listing."
-        ) from None
-    except (exceptions.BaseError, OSError) as error:
-        raise _temporary(f"{url} cannot be read: {str(error).splitlines()[0]:.500}") from None
-    except ValueError as error:
-        if isinstance(error, ConfigError | CorpusError):
+    place = address_of(url)[:2]
+    deadline = time.monotonic() + float(os.environ.get(PATIENCE_VARIABLE, _PATIENCE_SECONDS))
+    pause = 0.1
+    while True:
+        store = _store_of(url)
+        try:
+            result = request(store)
+            _has_answered.add(place)
+            return result
+        except Error:
             raise
-        raise ConfigError(f"{url} cannot be read: {str(error).splitlines()[0]:.500}") from None
+        except exceptions.PreconditionError:
+            raise changed(url) from None
+        except FileNotFoundError:
+            raise CorpusError(f"{url} does not exist, or no longer does.") from None
+        except (exceptions.BaseError, OSError, ValueError) as error:
+            failure = Failure.of(error)
+        may_be_renewed = failure.has_stale_credentials and place in _has_answered and stores.reads_aws_files(place[0])
+        if (failure.is_permanent and not may_be_renewed) or time.monotonic() > deadline:
+            is_denied = failure.status == 403 and not failure.has_stale_credentials
+            refusal = (_DeniedError if is_denied else CorpusError)(f"{url} cannot be read: {failure.reason}")
+            refusal.temporary = not failure.is_permanent
+            raise refusal
+        time.sleep(pause * random.uniform(0.5, 1))  # thousands of ranks must not return at one moment
+        pause = min(2 * pause, _LONGEST_PAUSE)
+        if may_be_renewed:
+            with _opening, suppress(ConfigError):  # the file may be half written
+                if _stores[place] is store:
+                    _stores[place] = stores.open_store(*place)
 
 
 @cache
@@ -130,49 +197,11 @@ def _threads() -> ThreadPoolExecutor:
 
 
 def _store_of(url: str) -> "ObjectStore":
-    scheme, bucket, _ = address_of(url)
+    from obstore.exceptions import BaseError
+
+    place = address_of(url)[:2]
     with _opening:
-        return _open_store(scheme, bucket)
-
-
-@cache
-def _open_store(scheme: str, bucket: str) -> "ObjectStore":
-    """obstore finds credentials in the environment, in Google's default file, and on a cloud's own machines."""
-    from obstore import store
-
-    options: dict[str, Any] = {
-        "client_options": {"allow_http": True},  # it takes an endpoint that the user has written so
-        "retry_config": {
-            "max_retries": 1000,
-            "retry_timeout": timedelta(seconds=float(os.environ.get(PATIENCE_VARIABLE, _PATIENCE_SECONDS))),
-            "backoff": {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=5), "base": 2},
-        },
-    }
-    if scheme == "gs":
-        return store.GCSStore(bucket, **options)
-    if scheme == "az":
-        return store.AzureStore(bucket, **options)
-    return store.S3Store(bucket, **options, **_from_aws_profile())
-
-
-def _from_aws_profile() -> dict[str, Any]:
-    """obstore does not read the files of the AWS command line, and boto3 does."""
-    files = (
-        os.environ.get("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
-        os.environ.get("AWS_CONFIG_FILE", "~/.aws/config"),
-    )
-    if any(map(os.environ.get, _OWN_AWS_CREDENTIALS)) or not any(os.path.exists(os.path.expanduser(f)) for f in files):
-        return {}
-    import boto3
-    from botocore.exceptions import BotoCoreError
-    from obstore.auth.boto3 import Boto3CredentialProvider
-
-    try:
-        session = boto3.Session()
-        options: dict[str, Any] = {"credential_provider": Boto3CredentialProvider(session, ttl=timedelta(minutes=10))}
-        endpoint = session.client("s3").meta.endpoint_url
-    except (BotoCoreError, ValueError) as error:
-        raise ConfigError(f"the AWS profile gives no credentials: {error}") from None
-    if not endpoint.endswith(".amazonaws.com"):
-        options["endpoint"] = endpoint
-    return options
+        try:
+            return _stores.get(place) or _stores.setdefault(place, stores.open_store(*place))
+        except (BaseError, ValueError) as error:
+            raise ConfigError(f"{url} cannot be read: {Failure.of(error).reason}") from None

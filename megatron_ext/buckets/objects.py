@@ -21,9 +21,9 @@ _PARTS_AT_ONCE = 8
 _FIRST_READ_BYTES = 1 << 16
 
 
-def find(*urls: str) -> list[StoredObject | None]:
-    """None for an object that does not exist."""
-    return call(client.find, urls)
+def find(*urls: str, optional: Sequence[str] = ()) -> list[StoredObject | None]:
+    """None for an object that does not exist. One of the `optional` ones counts so also if that cannot be told."""
+    return call(client.find, [(url, url in optional) for url in (*urls, *optional)])
 
 
 def require(url: str) -> StoredObject:

@@ -9,7 +9,7 @@ from megatron_ext.preprocess.tokenize.base import TokenizerSpec
 from megatron_ext.recipe.saved_options import SavedOptions
 from megatron_ext.signals import FINISHED
 
-_FOR_TRANSFORMERS = ("dtype", "average", "tokenizer", "merge_file", "shard_gigabytes")
+_FOR_TRANSFORMERS = ("dtype", "average", "tokenizer", "merge_file", "chat_template", "shard_gigabytes")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +24,9 @@ class ExportOptions(Options):
     tokenizer: str | None = option(None, "a name, folder or file (default: the run's tokenizer)", metavar="NAME")
     merge_file: str | None = option(
         None, "GPT-2's merges; --tokenizer is then its vocabulary file", metavar="PATH", needs="tokenizer"
+    )
+    chat_template: str | None = option(
+        None, "a template in place of the one that the run was trained on", metavar="FILE"
     )
     shard_gigabytes: PositiveFloat = option(5.0, "the most in one file, unless a single tensor is larger")
     saved: SavedOptions = group(SavedOptions, "the checkpoint")
@@ -60,7 +63,7 @@ def _for_transformers(options: ExportOptions) -> None:
 
     newest, *older = map(SavedModel.read, find_checkpoints(options.run, options.saved.step, options.average))
     given = TokenizerSpec(options.tokenizer, options.merge_file) if options.tokenizer else None
-    tokenizer = tokenizer_for(newest, given)
+    tokenizer = tokenizer_for(newest, given, options.chat_template)
     newest = replace(newest, tokenizer=tokenizer.record).completed(options.saved.settings(), needs_vocabulary=True)
     exported = export([newest, *older], options.to, options.dtype, tokenizer, int(options.shard_gigabytes * 1e9))
     source = f"the mean of {older[-1].path.name} to {newest.path.name}" if older else newest.path

@@ -85,7 +85,9 @@ def _on_file_system(prefix: str, mode: ReadMode) -> CorpusFiles:
 def _in_bucket(prefix: str, mode: ReadMode) -> CorpusFiles:
     if mode == "cache":
         raise ConfigError(f'{prefix} is read range by range, so it has no mode "cache".')
-    index, data, record, mask = objects.find(*(prefix + each for each in (".idx", ".bin", SUFFIX, LOSS_MASK_SUFFIX)))
+    index, data, record, mask = objects.find(
+        prefix + ".idx", prefix + ".bin", optional=(prefix + SUFFIX, prefix + LOSS_MASK_SUFFIX)
+    )
     if index is None or data is None:
         (longer,) = objects.find(prefix + "_text_document.idx")
         message = f"there is no corpus at {prefix}: {prefix}{'.bin' if index else '.idx'} does not exist."

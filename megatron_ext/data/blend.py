@@ -4,7 +4,7 @@ import copy
 import itertools
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
@@ -137,8 +137,9 @@ class Blend(Source):
         source_numbers, source_positions = self.locate(positions)
         for number, rows in group_by(source_numbers):
             name = self.names[number]
+            are_joined = not self.sources[name].masks.need_boundaries
             for ranges in self.sources[name].token_ranges(source_positions[rows], by_document):
-                yield ranges._replace(source=name, rows=rows[ranges.rows])
+                yield ranges._replace(source=name, rows=rows[ranges.rows], are_joined=are_joined)
 
     def positions_of(self, source: str, document: int, consumed: int) -> list[int]:
         number = self.names.index(source)
@@ -165,6 +166,13 @@ class Blend(Source):
             for name, source in self.sources.items()
         }
         return blend
+
+    def datasets(self) -> dict[str, GPTDataset]:
+        return self.sources
+
+    def with_chosen_packing(self, streamed: Collection[str]) -> Self:
+        sources = {name: source.with_chosen_packing(streamed) for name, source in self.sources.items()}
+        return self._changed(sources=sources, masks=_common_masks(sources))
 
     def in_token_order(self) -> Self:
         return self._changed(sources={name: source.in_token_order() for name, source in self.sources.items()})
@@ -267,13 +275,18 @@ def _check_sources(sources: Mapping[str, GPTDataset]) -> None:
 
 
 def _common_masks(sources: Mapping[str, GPTDataset]) -> Masks:
-    """A stream that keeps its documents apart can join packed sources, and is then read by their rules."""
+    """Streams can join packed sources. One that keeps its documents apart is then read by their rules."""
     first_name = max(sources, key=lambda name: sources[name].masks.whole_documents)
     masks = sources[first_name].masks
     for name, source in sources.items():
         own = source.masks
         if masks.whole_documents:
-            own = replace(own, packing=masks.packing, eod_token=own.eod_token if own.eod_mask_loss else None)
+            if own.reset_position_ids != own.reset_attention_mask:
+                raise ConfigError(
+                    f"{first_name!r} keeps its documents whole, so {name!r} needs both reset_position_ids and "
+                    "reset_attention_mask, or neither."
+                )
+            own = replace(own, packing=masks.packing).for_corpus(source.corpus)
         if own != masks:
             raise _unlike("masks", first_name, masks, name, source.masks)
     return masks

@@ -169,6 +169,16 @@ class PlanDescription(msgspec.Struct, frozen=True):
     test: dict[str, DataDescription]
     seq_lengths: tuple[tuple[int, int], ...] = ()
 
+    def sources(self) -> list[GPTDescription | MegatronDescription]:
+        """Those of the training data, and then those of the evaluation sets."""
+        every = (self.data, *self.valid.values(), *self.test.values())
+        return [each for data in every for each in (data.sources if isinstance(data, BlendDescription) else [data])]
+
+    def streamed(self) -> frozenset[str]:
+        """The fingerprints of the corpora that are cut wherever a sample ends."""
+        streams = [each for each in self.sources() if isinstance(each, GPTDescription) and each.packing == "stream"]
+        return frozenset(each.corpus.fingerprint for each in streams)
+
     @property
     def lengths(self) -> SeqLengthSchedule:
         """The sequence length at each point of the run."""

@@ -8,6 +8,7 @@ from megatron_ext.corpus.pair import Ints
 from megatron_ext.corpus.reader import Corpus
 from megatron_ext.data.arrays import group_by
 from megatron_ext.data.gpt import GPTDataset
+from megatron_ext.data.masks import Packing
 from megatron_ext.data.source import SampleReader, Source, TokenRanges
 from megatron_ext.units import divide_up
 
@@ -19,9 +20,11 @@ class FullPass(SampleReader):
         self.seq_length = data.seq_length
         self.masks = data.masks
         self._corpora = data.corpora()
+        usual: Packing = "best-fit" if self.masks.whole_documents else "stream"
+        packings = {name: each.masks.packing for name, each in data.datasets().items() if each.masks.whole_documents}
         self._datasets = [
-            GPTDataset(corpus, self.seq_length, shuffle="none", pad_if_short=True, packing=self.masks.packing)
-            for corpus in self._corpora.values()
+            GPTDataset(corpus, self.seq_length, shuffle="none", pad_if_short=True, packing=packings.get(name, usual))
+            for name, corpus in self._corpora.items()
         ]
         if self.masks.whole_documents:
             sizes = [len(dataset) for dataset in self._datasets]

@@ -8,7 +8,7 @@ permutation says which of these samples each position gets. `packing` makes samp
 import copy
 import itertools
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Self, get_args
@@ -33,12 +33,18 @@ from megatron_ext.units import divide_up
 
 SHUFFLES: tuple[Shuffle, ...] = get_args(Shuffle)
 _SAMPLES_AT_ONCE = 128  # located together: their blocks of documents stay within the processor's cache
+_PROBED_DOCUMENTS = 4096  # at most, to find one label
 _STREAMS_KEPT = 2  # a batch may straddle two epochs
 
 # These are part of the sample order.
 _KEY_TOKENS = 16  # from each end of the corpus
 _SAMPLE_SHUFFLE = 0
 _DOCUMENT_SHUFFLE = 1
+
+
+def default_packing(corpus: Corpus, streamed: Collection[str]) -> Packing:
+    """Conversations stay whole, unless a run has begun to cut them. `streamed` has the fingerprints of such corpora."""
+    return "truncate" if corpus.has_loss_mask and corpus.pair.fingerprint not in streamed else "stream"
 
 
 class GPTDataset(Source):
@@ -62,9 +68,15 @@ class GPTDataset(Source):
         pad_if_short: Make a corpus that is shorter than a sample into one sample whose padding is masked.
             Otherwise such a corpus is refused.
         packing: "stream" cuts samples wherever they end. "best-fit" cuts no document that fits a sample, masks the
-            padding, and keeps attention and positions inside each document.
+            padding, and keeps attention and positions inside each document. "truncate" is the same, but drops what a
+            longer document has beyond one sample. The default is "stream", except that a Trainer gives a corpus with
+            a loss mask "truncate".
+
+    Attributes:
+        has_default_packing: Whether `packing` was left out.
     """
 
+    has_default_packing = False
     _lengths: Table | None = None  # (position, length) at each change, in a run that has one
 
     def __init__(
@@ -80,7 +92,7 @@ class GPTDataset(Source):
         create_attention_mask: bool = False,
         eod_token: int | None = None,
         pad_if_short: bool = False,
-        packing: Packing = "stream",
+        packing: Packing | None = None,
     ) -> None:
         if not isinstance(corpus, Corpus):
             raise ConfigError(f"GPTDataset needs a Corpus, not {corpus!r}. (split() gives None for a share of zero.)")
@@ -97,8 +109,9 @@ class GPTDataset(Source):
             eod_mask_loss=eod_mask_loss,
             create_attention_mask=create_attention_mask,
             eod_token=eod_token,
-            packing=packing,
+            packing=packing or "stream",
         ).for_corpus(corpus)
+        self.has_default_packing = packing is None
         self._streams: dict[int, DocumentStream] = {}  # by epoch
         if pad_if_short and 1 < corpus.num_tokens <= seq_length and not self.masks.whole_documents:
             self.shuffle = "none"  # only the stored order can end within a sample
@@ -119,6 +132,29 @@ class GPTDataset(Source):
                 f"{self.corpus} has {self.corpus.num_tokens} tokens, too few for one sample of seq_length {seq_length} "
                 "+ 1. Use more data, a larger share of the split, or a shorter sequence."
             )
+        if self.masks.packing == "truncate" and self.corpus.has_loss_mask:
+            self._check_labels(seq_length)
+
+    def _check_labels(self, seq_length: int) -> None:
+        """A document's first token is no label."""
+        numbers = range(0, len(self.corpus), divide_up(len(self.corpus), _PROBED_DOCUMENTS))
+        if not any(self.corpus.loss_mask(number)[1 : seq_length + 1].any() for number in numbers):
+            raise ConfigError(
+                f"{self.corpus} would give no label: of {len(numbers):,} documents from all over it, none has a loss "
+                f"within its first {seq_length} + 1 tokens, where a sample ends. Use a longer sequence."
+            )
+
+    def with_chosen_packing(self, streamed: Collection[str]) -> Self:
+        packing = default_packing(self.corpus, streamed)
+        if not self.has_default_packing or packing == "stream":
+            return self._changed(has_default_packing=False)
+        changed = self._changed(masks=replace(self.masks, packing=packing).for_corpus(self.corpus))
+        vars(changed).update(has_default_packing=False, _packs={})
+        changed._check_length(self.seq_length)
+        return changed
+
+    def datasets(self) -> dict[str, "GPTDataset"]:
+        return {self.name: self}
 
     def __len__(self) -> int:
         return self.samples_in_epoch(self.seq_length)
@@ -132,7 +168,7 @@ class GPTDataset(Source):
     def packs(self, seq_length: int) -> Packs:
         """The best-fit packing of the corpus. Making it takes a pass over the lengths, so it is kept."""
         if seq_length not in self._packs:
-            self._packs[seq_length] = Packs(self.corpus, seq_length)
+            self._packs[seq_length] = Packs(self.corpus, seq_length, self.masks.packing == "truncate")
         return self._packs[seq_length]
 
     @cached_property

@@ -7,7 +7,6 @@ import warnings
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple, Self, TypeVar
 
 from megatron_ext.corpus.reader import normal_prefix
@@ -90,7 +89,7 @@ def read_per_split_file(path: StrPath, keys: Collection[Key]) -> dict[Key, Listi
     """The lists in a file of `--per-split-data-args-path`, under those of `keys` that have one."""
     text = read_text(path)
     try:
-        content = json.loads(text, object_pairs_hook=partial(_object_of, path))
+        content = json.loads(text, object_pairs_hook=_object_of)
         if not isinstance(content, dict):
             raise ValueError(f"it holds {json.dumps(content):.60}")
         if unknown := content.keys() - set(keys):
@@ -107,10 +106,10 @@ def read_per_split_file(path: StrPath, keys: Collection[Key]) -> dict[Key, Listi
     return listings
 
 
-def _object_of(path: StrPath, pairs: list[tuple[str, object]]) -> dict[str, object]:
+def _object_of(pairs: list[tuple[str, object]]) -> dict[str, object]:
     for key, count in Counter(key for key, _ in pairs).items():
         if count > 1:
-            warnings.warn(f"{path} has the key {key!r} {count} times, and only the last is used.", stacklevel=2)
+            raise ValueError(f"it has the key {key!r} {count} times, and all but one would be lost")
     return dict(pairs)
 
 

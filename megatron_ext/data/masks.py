@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import torch
 
 Array = TypeVar("Array", NDArray[Any], "torch.Tensor")
-Packing: TypeAlias = Literal["stream", "best-fit"]
+Packing: TypeAlias = Literal["stream", "best-fit", "truncate"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Masks:
         eod_mask_loss: There is no loss where the input is an end token.
         create_attention_mask: Samples get Megatron's dense `attention_mask`.
         eod_token: The token that ends a document. None if it is unknown, or if no option uses it.
-        packing: With "best-fit", documents are apart in every way, and only the index says where they end.
+        packing: Unless it is "stream", documents are apart in every way, and only the index says where they end.
     """
 
     reset_position_ids: bool = False
@@ -41,7 +41,7 @@ class Masks:
 
     @property
     def whole_documents(self) -> bool:
-        return self.packing == "best-fit"
+        return self.packing != "stream"
 
     @property
     def need_boundaries(self) -> bool:
@@ -60,7 +60,7 @@ class Masks:
                 "eod_mask_loss needs the end token, and the corpus has no sidecar that records it. "
                 "Pass eod_token (--eod-token)."
             )
-        if one_of("packing", self.packing, get_args(Packing)) == "best-fit":
+        if one_of("packing", self.packing, get_args(Packing)) != "stream":
             eod_token = eod_token if self.eod_mask_loss else None
             return replace(self, reset_position_ids=True, reset_attention_mask=True, eod_token=eod_token)
         if not self.eod_mask_loss and not self.need_boundaries:
@@ -135,7 +135,8 @@ class BatchBuilder(Generic[Array]):
 
         Returns:
             `tokens`, `labels`, `loss_mask` and `position_ids`, each [n, seq_length]. If the masks ask for it,
-            also `attention_mask`, [n, 1, seq_length, seq_length].
+            also `attention_mask`, [n, 1, seq_length, seq_length]. With whole documents, also `padding_mask`,
+            which is true for the padding.
         """
         tokens = self._operations.to_int64(rows[:, :-1])
         first_columns = None
@@ -149,6 +150,8 @@ class BatchBuilder(Generic[Array]):
         }
         if counted is not None:
             batch["loss_mask"] *= counted
+        if self._masks.whole_documents:
+            batch["padding_mask"] = self._columns > label_counts[:, None]
         if self._masks.create_attention_mask:
             batch["attention_mask"] = self._attention_mask(len(tokens), first_columns)
         return batch

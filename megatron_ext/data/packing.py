@@ -1,8 +1,9 @@
 """Best-fit packing of whole documents, without a table of them. This arithmetic is a stored format.
 
 A sample has room for `seq_length` + 1 tokens. A longer document is cut into *full* pieces, which overlap by one token
-and are a sample each, and a *rest*. A document that fits is its own rest. The rests are packed longest first, each into
-the fullest sample that has room (Ding et al., arXiv 2404.10830).
+and are a sample each, and a *rest*. A document that fits is its own rest. With `truncate`, a longer one keeps only its
+first full piece. The rests are packed longest first, each into the fullest sample that has room
+(Ding et al., arXiv 2404.10830).
 
 That depends only on how many rests there are of each size, so it is solved on their histogram. The result is a list
 of patterns, each with the number of samples that have it, and so a row of *slots* for each size. An epoch deals the
@@ -41,6 +42,7 @@ class _Block(NamedTuple):
 
     full: Ints
     rest: Ints
+    cut_off: Ints  # the tokens that truncation drops
 
 
 class Packs:
@@ -52,8 +54,9 @@ class Packs:
         long_documents: The documents that are cut, as they do not fit a sample.
     """
 
-    def __init__(self, corpus: Corpus, seq_length: int) -> None:
+    def __init__(self, corpus: Corpus, seq_length: int, truncate: bool = False) -> None:
         self._corpus = corpus
+        self._truncate = truncate
         self._seq_length = seq_length
         self._block_size = min(max(_BLOCK_PER_TOKEN * seq_length, _SMALLEST_BLOCK), _LARGEST_BLOCK)
         self._count_pieces()
@@ -62,7 +65,7 @@ class Packs:
         self._lay_out(best_fit(histogram, seq_length + 1))
         self.samples = self._full_samples + int(self._samples_before[-1])
         rest_tokens = int(histogram @ np.arange(seq_length + 1))
-        if self._full_samples * seq_length + rest_tokens + self._whole_full_documents != corpus.num_tokens:
+        if self._full_samples * seq_length + rest_tokens + self._other_tokens != corpus.num_tokens:
             raise corpus.pair.damaged("its lengths do not add up to its tokens")
         self.padding = (int(self._samples_before[-1]) - rest_tokens / (seq_length + 1)) / self.samples
 
@@ -92,17 +95,20 @@ class Packs:
     def _block(self, number: int) -> _Block:
         documents = self._corpus.documents[number * self._block_size :][: self._block_size]
         lengths = self._corpus.pair.document_lengths(slice(documents.start, documents.stop))
+        cut_off = np.maximum(lengths - self._seq_length - 1, 0) if self._truncate else lengths[:0]
+        if self._truncate:
+            lengths = lengths - cut_off
         full = np.maximum(lengths - 1, 0) // self._seq_length
         rest = lengths - full * self._seq_length
         rest[(rest == 1) & (full > 0)] = 0  # that token is the last label of the last full piece
-        return _Block(full.astype(np.int64, copy=False), rest.astype(np.int64, copy=False))
+        return _Block(full.astype(np.int64, copy=False), rest.astype(np.int64, copy=False), cut_off)
 
     def _count_pieces(self) -> None:
         """One sequential pass over the documents' lengths."""
         blocks = divide_up(len(self._corpus), self._block_size)
         self._full_before = np.zeros(blocks + 1, np.int64)
         self._rests_before = np.zeros((self._seq_length + 1, blocks + 1), np.min_scalar_type(len(self._corpus)))
-        self._whole_full_documents = 0  # those that have no rest
+        self._other_tokens = 0  # those cut off, and the last of each document that has no rest
         self.long_documents = 0
         rests = np.zeros(self._seq_length + 1, np.int64)
         for number in range(blocks):
@@ -112,8 +118,10 @@ class Packs:
             rests += np.bincount(block.rest, minlength=len(rests))
             self._rests_before[1:, number + 1] = rests[1:]
             self._full_before[number + 1] = self._full_before[number] + block.full.sum()
-            self._whole_full_documents += int(np.count_nonzero((block.full > 0) & (block.rest == 0)))
-            self.long_documents += int(np.count_nonzero(block.full + (block.rest > 0) > 1))
+            self._other_tokens += int(np.count_nonzero((block.full > 0) & (block.rest == 0)) + block.cut_off.sum())
+            self.long_documents += int(
+                np.count_nonzero(block.full + (block.rest > 0) > 1) + np.count_nonzero(block.cut_off)
+            )
 
     def _lay_out(self, groups: list[_Group]) -> None:
         """As arrays. An *entry* is one size in one group's pattern."""

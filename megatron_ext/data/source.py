@@ -7,9 +7,9 @@ one epoch into the next.
 import operator
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -22,6 +22,9 @@ from megatron_ext.data.arrays import as_positions
 from megatron_ext.data.description import DataDescription, to_json
 from megatron_ext.data.masks import BatchBuilder, Masks, NumPyOperations, cu_seqlens
 from megatron_ext.errors import ConfigError
+
+if TYPE_CHECKING:
+    from megatron_ext.data.gpt import GPTDataset
 
 Sample: TypeAlias = dict[str, NDArray[Any]]
 """Megatron's dict for one sample."""
@@ -38,6 +41,7 @@ class TokenRanges(NamedTuple):
         offsets: Where in the corpus's files it begins, in tokens.
         counts: Its length.
         documents: The document that it lies in. None if ranges may cross documents.
+        are_joined: Attention and positions run on across them, whatever the masks of the batch.
     """
 
     source: str
@@ -47,6 +51,7 @@ class TokenRanges(NamedTuple):
     offsets: Ints
     counts: Ints
     documents: Ints | None
+    are_joined: bool = False
 
     def copy(self, tokens: NDArray[Any], counted: NDArray[np.uint8] | None, fetches: Fetches) -> None:
         """Put the ranges into a batch's `tokens`, and their loss mask into `counted`, which has the same shape."""
@@ -147,7 +152,7 @@ class SampleReader(ABC):
             ranges.copy(tokens, counted, fetches)
             np.add.at(token_counts, ranges.rows, ranges.counts)
             if starts is not None:
-                starts[ranges.rows, ranges.columns] = True
+                starts[ranges.rows, 0 if ranges.are_joined else ranges.columns] = True
         fetches.complete()
         if starts is not None and counted is not None and self.masks.whole_documents:
             counted[starts] = 0  # nothing in the sample leads up to a document's first token
@@ -286,6 +291,14 @@ class Source(SampleReader):
 
         An order that cannot change its length stays as it is.
         """
+        return self
+
+    def datasets(self) -> dict[str, "GPTDataset"]:
+        """Those that it consists of, by source name. Megatron's order has none."""
+        return {}
+
+    def with_chosen_packing(self, streamed: Collection[str]) -> Self:
+        """With `default_packing` for each dataset that was given none."""
         return self
 
     def in_token_order(self) -> Self:

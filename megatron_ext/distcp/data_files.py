@@ -94,18 +94,21 @@ class StoredTensor:
     def __init__(self, descriptor: int, start: int, length: int) -> None:
         self._window = _Window(descriptor, start, length)
         try:
+            with zipfile.ZipFile(self._window) as archive:
+                (self._entry,) = (each for each in archive.infolist() if Path(each.filename).parent.name == "data")
+            self._window.seek(self._entry.header_offset)
+            field_lengths = _ZIP_ENTRY_HEADER.unpack(self._window.read(_ZIP_ENTRY_HEADER.size))
+            self._values_start = self._window.tell() + sum(field_lengths)
+            # Before 2.11, torch reads the values even for the meta device.
+            self._window.unread = range(self._values_start, self._values_start + self._entry.file_size)
+            self._window.seek(0)
             self.outline: torch.Tensor = torch.load(
                 cast(BinaryIO, self._window), map_location="meta", weights_only=True
             )
-            with zipfile.ZipFile(self._window) as archive:
-                (entry,) = (each for each in archive.infolist() if Path(each.filename).parent.name == "data")
+            self._window.unread = range(0)
         finally:
             if self._window.error:  # both libraries would hide it
                 raise self._window.error
-        self._window.seek(entry.header_offset)
-        field_lengths = _ZIP_ENTRY_HEADER.unpack(self._window.read(_ZIP_ENTRY_HEADER.size))
-        self._values_start = self._window.tell() + sum(field_lengths)
-        self._entry = entry
 
     def check(self) -> None:
         """Raise a `ValueError` unless the values have the archive's checksum, where it has one."""
@@ -137,13 +140,14 @@ class StoredTensor:
 
 
 class _Window(io.RawIOBase):
-    """A stretch of a file, as a file."""
+    """A stretch of a file, as a file. A read of just the bytes `unread` leaves its buffer as it is."""
 
     def __init__(self, descriptor: int, start: int, length: int) -> None:
         self._descriptor = descriptor
         self._start = start
         self._length = length
         self._position = 0
+        self.unread = range(0)
         self.error: OSError | None = None
 
     def seekable(self) -> bool:
@@ -157,6 +161,9 @@ class _Window(io.RawIOBase):
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
         rest = memoryview(buffer)[: max(0, self._length - self._position)]
         before = self._position
+        if self.unread and range(before, before + len(rest)) == self.unread:
+            self._position += len(rest)
+            return len(rest)
         try:
             while rest and (count := os.preadv(self._descriptor, [rest], self._start + self._position)):
                 self._position += count

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -54,6 +54,10 @@ class StoredTensors:
         """The name under which the checkpoint has this tensor, if it has."""
         return next((name for name in (key, other_name(key)) if name in self.contents.tensors), None)
 
+    def weight_names(self) -> set[str]:
+        """Those of the model's own tensors."""
+        return {key for key in self.contents.tensors if "optimizer." not in key and not key.endswith("_extra_state")}
+
     def locate(self, pieces: Iterable[Piece]) -> Reads:
         """What must be read to fill the pieces. A piece that the checkpoint cannot fill is refused."""
         reads: Reads = defaultdict(list)
@@ -63,7 +67,7 @@ class StoredTensors:
         return reads
 
     @torch.no_grad()
-    def read(self, reads: Reads) -> None:
+    def read(self, reads: Reads, on_progress: Callable[[], None] = lambda: None) -> None:
         """Fill the pieces that were located."""
         for name, overlaps in reads.items():
             path = self.folder / name
@@ -72,6 +76,15 @@ class StoredTensors:
                     with _failing_as_damage(path, overlap.place):
                         stored = StoredTensor(file.fileno(), overlap.place.start, overlap.place.length)
                         stored.read(stored.outline.view(overlap.stored_shape)[overlap.part], overlap.into)
+                    on_progress()
+
+    def boxes(self, key: str) -> Iterator[torch.Tensor]:
+        """The values of each box in which a tensor is stored."""
+        stored = self.contents.tensors[key]
+        for start, stop in zip(stored.starts.tolist(), stored.stops.tolist(), strict=True):
+            box = torch.empty([end - begin for begin, end in zip(start, stop, strict=True)], dtype=stored.dtype)
+            self.read(self.locate([Piece(key, stored.shape, tuple(start), box)]))
+            yield box
 
     def check(self, key: str) -> None:
         """Compare each box of a tensor with the checksum that `torch.save` has put beside it."""

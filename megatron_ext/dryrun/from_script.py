@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import megatron_ext
 from megatron_ext.dryrun.job import PlannedJob
 from megatron_ext.errors import ConfigError
+from megatron_ext.files import read_text
 from megatron_ext.layout import Layout
 from megatron_ext.messages import NOTE, get_logger
 from megatron_ext.plan import Plan
@@ -43,7 +44,8 @@ def job_from_script(path: str, arguments: Sequence[str]) -> PlannedJob:
         raise ConfigError(f"{path} makes no Plan before it calls initialize, adapt or dataset_provider.")
     if len(plans) > 1:
         log.log(NOTE, f"{path} makes {len(plans)} plans; this is the last.")
-    return PlannedJob(plans[-1], layout)
+    has_trainer = "Trainer" in read_text(path)  # which the script has not reached
+    return PlannedJob(plans[-1].with_chosen_packing() if has_trainer else plans[-1], layout)
 
 
 def _stop(*args: object, **kwargs: object) -> NoReturn:

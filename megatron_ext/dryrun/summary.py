@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megatron_ext.buckets.urls import is_url
-from megatron_ext.data.blend import Blend
-from megatron_ext.data.gpt import GPTDataset
 from megatron_ext.dryrun.job import PlannedJob
 from megatron_ext.errors import ConfigError
 from megatron_ext.layout import Layout
@@ -123,7 +121,8 @@ def summarize(job: PlannedJob, ranks: int | None, ranks_per_node: int, decrease:
         batch_stages=_batch_stages(plan),
         sources=sources,
         warnings=[f"{source.name} is repeated for {source.epochs:.1f} epochs" for source in repeated]
-        + plan.repeats(job.consumed_samples),
+        + plan.repeats(job.consumed_samples)
+        + list(plan.packing_notes()),
         ranks=ranks,
         fits=fits,
         reason=reason,
@@ -184,15 +183,8 @@ def _length_stage(plan: Plan, layout: Layout, positions: range, seq_length: int)
     return LengthSummary(steps_before + 1, last_step - steps_before, seq_length, requests)
 
 
-def _datasets(plan: Plan) -> dict[str, GPTDataset]:
-    """Megatron's order has none."""
-    if isinstance(plan.data, Blend):
-        return plan.data.sources
-    return {plan.data.name: plan.data} if isinstance(plan.data, GPTDataset) else {}
-
-
 def _packing(plan: Plan) -> Iterator[PackingSummary]:
-    for name, dataset in _datasets(plan).items():
+    for name, dataset in plan.data.datasets().items():
         if dataset.masks.whole_documents:
             for seq_length in plan.seq_lengths.lengths_between(0, plan.samples):
                 packs = dataset.packs(seq_length)
@@ -201,7 +193,7 @@ def _packing(plan: Plan) -> Iterator[PackingSummary]:
 
 def _sources(plan: Plan) -> list[SourceSummary]:
     corpora = plan.data.corpora()
-    datasets = _datasets(plan)
+    datasets = plan.data.datasets()
     tokens = dict.fromkeys(corpora, 0)
     epochs = dict.fromkeys(corpora, 0.0)
     for positions, seq_length in _stretches(plan):

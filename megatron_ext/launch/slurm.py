@@ -1,5 +1,6 @@
 """Batch scripts for Slurm, and submitting them."""
 
+import itertools
 import os
 import re
 import shlex
@@ -208,6 +209,12 @@ def _single_task(allocation: Allocation, words: list[str]) -> str:
     return f'{allocation.srun()} --cpus-per-task="$SLURM_CPUS_ON_NODE" {command}'
 
 
+def _overruling(script: str) -> list[str]:
+    """Its directives as flags, which beat variables such as SBATCH_ACCOUNT. Those beat the script's own lines."""
+    header = itertools.takewhile(lambda line: line.startswith("#"), script.split("\n"))
+    return [word for line in header if line.startswith("#SBATCH ") for word in shlex.split(line)[1:]]
+
+
 def submit(script: str, allocation: Allocation) -> str:
     """Submit the script, keep a copy beside its log, and return the job's id."""
     if not shutil.which("sbatch"):
@@ -216,7 +223,9 @@ def submit(script: str, allocation: Allocation) -> str:
         )
     for folder in (allocation.logs, *(mount.target for mount in allocation.mounts if mount.is_output)):
         folder.mkdir(parents=True, exist_ok=True)
-    result = subprocess.run(["sbatch", "--parsable"], input=os.fsencode(script), capture_output=True, check=False)
+    result = subprocess.run(
+        ["sbatch", "--parsable", *_overruling(script)], input=os.fsencode(script), capture_output=True, check=False
+    )
     job = result.stdout.decode().strip().partition(";")[0]  # it prints "JOB" or "JOB;CLUSTER"
     if not job.isdigit():
         raise ConfigError(f"Slurm refused the job: {result.stderr.decode(errors='replace').strip()}")

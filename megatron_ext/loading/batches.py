@@ -66,5 +66,7 @@ def unpack_rows(batch: Batch, *, multiple_of: int = 1) -> Batch:
             unpacked[key] = value.flatten()[flat_indices] * not_padding
         else:
             unpacked[key] = value
+    if "padding_mask" in unpacked:
+        unpacked["padding_mask"] |= ~not_padding
     unpacked["position_ids"] = columns.to(device).repeat(len(lengths), 1)
     return unpacked

@@ -156,6 +156,7 @@ class _LoaderBuilder:
 
     def check_plan(self, consumed: int) -> None:
         """Refuse now what the layout or the vocabulary would fail on later."""
+        self.plan.warn_of_cut_conversations()
         self.world.layout.check_batch(self.plan.batch, self.world.data_size, consumed)
         sets = [*self.plan.valid.values(), *self.plan.test.values()]
         to_come = self.plan.seq_lengths.lengths_between(consumed, self.plan.samples)

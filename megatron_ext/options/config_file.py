@@ -58,6 +58,8 @@ def read(
         if value_node.tag == _NULL:
             if key.is_switch and not value_node.value:  # copied from a command line, it was meant to be on
                 raise ConfigError(f'{where}: {key_node.value} is a switch, and needs "true" or "false" after it.')
+            if not value_node.value:  # a template's variable was unset, or the value is still to be filled in
+                raise ConfigError(f'{where}: {key_node.value} is empty. Give it a value, or "null" to leave it unset.')
             continue
         value = _value(key, value_node, f"{where}: {key_node.value}")
         if value is None:

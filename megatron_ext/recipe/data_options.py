@@ -53,10 +53,14 @@ class DataOptions(Options):
     data_cache_path: str | None = option(
         None, "where --data-order megatron keeps its tables; our order has none", metavar="DIR"
     )
-    shuffle: Shuffle = option(
-        "documents", "ours: shuffle documents and then samples, only samples, or nothing; tokens can change its length"
+    shuffle: Shuffle | None = option(
+        None, "ours: the order of the samples (default: tokens, which allows a longer context later, or the run's own)"
     )
-    packing: Packing = option("stream", "ours: best-fit keeps documents whole and apart, and masks the padding")
+    packing: Packing | None = option(
+        None,
+        "ours: best-fit keeps documents whole and apart, and truncate also drops what is too long for a sample "
+        "(default: truncate for corpora with a loss mask, else stream)",
+    )
     seq_length: Annotated[int, Range(1, limits.SEQ_LENGTH)] | None = option(
         None, "the tokens in a sample, which must be given; with a schedule, in one for evaluation"
     )
@@ -78,9 +82,9 @@ class DataOptions(Options):
         """--seq-length-schedule, as `Plan` takes it."""
         return {f"{tokens} tokens": length for tokens, length, _ in self._schedule()} or None
 
-    def rotary_bases(self, first: int) -> dict[int, int]:
+    def rotary_bases(self, first: float) -> dict[int, float]:
         """Its rope bases, as `Trainer` takes them. A stage that names none keeps the one before, which is `first`."""
-        bases: dict[int, int] = {}
+        bases: dict[int, float] = {}
         base = first
         for _, length, named in self._schedule():
             base = named or base

@@ -5,9 +5,10 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-from megatron_ext.data.gpt import GPTDataset
+from megatron_ext.corpus.reader import Corpus
+from megatron_ext.data.gpt import GPTDataset, default_packing
 from megatron_ext.data.lists import DataLists, DataPaths
-from megatron_ext.data.masks import Masks
+from megatron_ext.data.masks import Masks, Packing
 from megatron_ext.errors import ConfigError
 from megatron_ext.layout import Layout
 from megatron_ext.mcore.model.chunks import Chunk
@@ -39,7 +40,12 @@ def evaluate_job(options: EvaluateOptions) -> tuple[int, Evaluation]:
     with world.together():
         if options.eod_token is not None:
             masks = replace(masks, eod_token=options.eod_token)
-        make_dataset = partial(GPTDataset, seq_length=options.seq_length or seq_length, **asdict(masks))
+
+        def make_dataset(corpus: Corpus, pad_if_short: bool = False) -> GPTDataset:
+            packing: Packing = "best-fit" if masks.packing == "best-fit" else default_packing(corpus, ())
+            switches = asdict(replace(masks, packing=packing))
+            return GPTDataset(corpus, options.seq_length or seq_length, pad_if_short=pad_if_short, **switches)
+
         paths = DataPaths(data_path=options.data_path, split=options.split or "0,1,0")
         data = DataLists.from_paths(paths).blend("valid", make_dataset)
         if data is None:

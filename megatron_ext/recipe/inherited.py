@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from megatron_ext.data.description import MegatronDescription
+from megatron_ext.data.description import GPTDescription, MegatronDescription, Shuffle
 from megatron_ext.errors import ConfigError, ResumeError
 from megatron_ext.options.fields import options_of
 from megatron_ext.plan import Plan
@@ -12,10 +12,12 @@ from megatron_ext.recipe.options import PretrainOptions
 from megatron_ext.recipe.plan import Past
 from megatron_ext.runfolder.architecture import Architecture
 from megatron_ext.runfolder.folder import RunFolder
-from megatron_ext.runfolder.manifest import Manifest, Numerics
+from megatron_ext.runfolder.manifest import DEFAULTS, Manifest, Numerics
 
 if TYPE_CHECKING:
     from megatron_ext.weights.pretrained import Pretrained
+
+_ROPE_FLAGS = ("rotary_base", "use_rope_scaling", "rope_scaling_factor")
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,16 @@ class Earlier:
         padded_vocab_size: The rows of its embedding, where the job must follow them.
         has_megatrons_order: Whether the job goes on in that order, unless its flags name one.
         past: What its run has consumed, if the job goes on with that run.
+        shuffle: The order of that run's samples.
+        defaults: The generation of defaults that the job keeps.
     """
 
     numerics: Numerics | None = None
     padded_vocab_size: int | None = None
     has_megatrons_order: bool = False
     past: Past | None = None
+    shuffle: Shuffle | None = None
+    defaults: int = DEFAULTS
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,9 @@ class Inheritance:
         """The options with all that follows from it."""
         values: dict[str, Any] = {}
         if self.pretrained:
-            values |= _flags_of(self.pretrained, options)
+            values |= _flags_of(self.pretrained, options, self.earlier)
+        if self.earlier and self.earlier.shuffle and options.data.shuffle is None:
+            values["shuffle"] = self.earlier.shuffle
         if self.earlier and self.earlier.padded_vocab_size:
             values["make_vocab_size_divisible_by"] = self.earlier.padded_vocab_size
         if self.earlier and self.earlier.has_megatrons_order and "data_order" not in options.given:
@@ -86,36 +94,48 @@ def _earlier(options: PretrainOptions) -> Earlier | None:
 
             stock = StockCheckpoint.read(checkpoint)
             recorded = RunFolder(checkpoint.parent)
-            in_its_order = not recorded.history_path.exists() or _is_megatrons(recorded.read_history().plan.data)
-            return Earlier(None, stock.architecture.vocab_size, in_its_order and not (run.finetune or stock.is_release))
+            source = recorded.read_history().plan.sources()[0] if recorded.history_path.exists() else None
+            goes_on = not (run.finetune or stock.is_release)
+            if goes_on and isinstance(source, GPTDescription):
+                return Earlier(None, stock.architecture.vocab_size, shuffle=source.shuffle)
+            return Earlier(None, stock.architecture.vocab_size, has_megatrons_order=goes_on)
         checkpoints = [folder.path] if folder.is_one_checkpoint() else folder.checkpoints()
         if path != run.directory and run.load_step and folder.checkpoint(run.load_step) in checkpoints:
             checkpoints = [folder.checkpoint(run.load_step)]
         for checkpoint in checkpoints:
             with suppress(ResumeError):
                 manifest = Manifest.read(checkpoint)
-                goes_on = path == run.directory or not run.finetune
-                past = Past(manifest.history.plan.lengths, manifest.consumed_samples) if goes_on else None
-                if not manifest.taken_over:
-                    return Earlier(manifest.numerics, past=past)
-                in_its_order = goes_on and _is_megatrons(manifest.history.plan.data)
-                return Earlier(manifest.numerics, manifest.model.vocab_size, in_its_order, past)
+                return _after(manifest, goes_on=path == run.directory or not run.finetune)
         if checkpoints:
             return Earlier()
     return None
 
 
-def _is_megatrons(data: object) -> bool:
-    return isinstance(data, MegatronDescription)
+def _after(manifest: Manifest, goes_on: bool) -> Earlier:
+    padded_vocab_size = manifest.model.vocab_size if manifest.taken_over else None
+    if not goes_on:
+        return Earlier(manifest.numerics, padded_vocab_size)
+    plan = manifest.history.plan
+    source = plan.sources()[0]
+    return Earlier(
+        manifest.numerics,
+        padded_vocab_size,
+        has_megatrons_order=manifest.taken_over and isinstance(source, MegatronDescription),
+        past=Past(plan.lengths, manifest.consumed_samples, plan.streamed()),
+        shuffle=source.shuffle if isinstance(source, GPTDescription) else None,
+        defaults=manifest.defaults,
+    )
 
 
-def _flags_of(pretrained: "Pretrained", options: PretrainOptions) -> dict[str, Any]:
-    """A flag that contradicts the model is refused. Its dropout is only a default."""
+def _flags_of(pretrained: "Pretrained", options: PretrainOptions, earlier: Earlier | None) -> dict[str, Any]:
+    """A flag that contradicts the model is refused. Its dropout and its balancing loss are only defaults."""
     from megatron_ext.weights.configs import training_defaults
 
     model = pretrained.architecture
     current = {each.name: value for each, value in options.items() if each.name in options.given}
     fixed = _fixed_flags(model)
+    if earlier:  # the Trainer knows when a run may change its rope
+        fixed = {name: value for name, value in fixed.items() if name not in _ROPE_FLAGS or name not in current}
     for name, value in fixed.items():
         if current.get(name) not in (None, value):
             flag = options_of(PretrainOptions)[name].flag
@@ -123,6 +143,8 @@ def _flags_of(pretrained: "Pretrained", options: PretrainOptions) -> dict[str, A
             has = {True: "needs it", False: "does without"}[value] if isinstance(value, bool) else f"has {value}"
             raise ConfigError(f"{given} contradicts the model {pretrained.origin.name}, which {has}. Leave it out.")
     defaults = training_defaults(pretrained.origin.config) | {"max_position_embeddings": model.max_position_embeddings}
+    if (earlier and earlier.defaults < 2) or current.get("moe_router_load_balancing_type") in ("sinkhorn", "none"):
+        defaults.pop("moe_aux_loss_coeff", None)
     unset = {name: value for name, value in defaults.items() if current.get(name) is None}
     pinned = {"from_pretrained": pretrained.origin.name, "revision": pretrained.origin.revision}
     return unset | fixed | pinned | {"group_query_attention": True, "mask_vocab_padding": True}

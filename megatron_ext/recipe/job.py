@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from megatron_ext.errors import ConfigError
 from megatron_ext.mcore import arguments
+from megatron_ext.mcore.model.chunks import unwrap
 from megatron_ext.mcore.model.gpt import build_gpt
 from megatron_ext.mcore.optim.learning_rate import LRSchedule
-from megatron_ext.mcore.optim.optimizer import build_optimizer
+from megatron_ext.mcore.optim.optimizer import build_optimizer, members
 from megatron_ext.mcore.runtime import backend, switches
 from megatron_ext.mcore.runtime.groups import initialize
 from megatron_ext.parallel import World
@@ -17,21 +19,23 @@ from megatron_ext.recipe.inherited import Inheritance
 from megatron_ext.recipe.options import PretrainOptions
 from megatron_ext.recipe.plan import layout_from, plan_from
 from megatron_ext.recipe.prediction import PeakPrediction
+from megatron_ext.runfolder.architecture import FREE_IN_A_NEW_RUN
 from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.train import models
-from megatron_ext.train.loggers import Logger, WeightsAndBiases
+from megatron_ext.train.loggers import Logger
 from megatron_ext.train.trainer import Trainer
+from megatron_ext.train.weights_and_biases import WeightsAndBiases
 
 
 @dataclass
 class _ConfigLogger(Logger):
-    """Stores the options. A logger starts only once the Trainer has accepted the job, so a refused one stores none."""
+    """Stores the options. A logger gets its folder only once the Trainer has accepted the job."""
 
     options: PretrainOptions
-    folder: RunFolder
 
-    def start(self, step: int) -> None:
-        stored_config.store(self.options, self.folder)
+    def use_folder(self, folder: Path) -> None:
+        trainer = replace(self.options.trainer, directory=str(folder))
+        stored_config.store(replace(self.options, trainer=trainer), RunFolder(folder))
 
 
 def train(options: PretrainOptions) -> None:
@@ -52,20 +56,23 @@ def make_trainer(options: PretrainOptions) -> Trainer:
         plan = plan_from(options, world.data_size, inheritance.past)
         inheritance.check_corpora(plan)
         model_keywords = settings.model_keywords(options, plan, earlier.numerics if earlier else None)
-        loggers = _loggers(options, plan, world) if world.rank == 0 else []
         for doubt in settings.doubts(options, plan):
             arguments.warn(doubt)
     schedule = LRSchedule(**settings.schedule_keywords(options.learning_rate, plan))
     model = build_gpt(world, **model_keywords)
     if inheritance.pretrained:
-        models.adopt(model, inheritance.pretrained)
+        models.adopt(model, inheritance.pretrained, free=FREE_IN_A_NEW_RUN if earlier else ())
         if earlier is None:  # or else the Trainer loads a checkpoint
             models.load_pretrained(world, model, inheritance.pretrained)
+    optimizer = build_optimizer(model, **settings.optimizer_keywords(options))
+    with world.together():
+        used = stored_config.with_values_used(options, unwrap(model[0]).config, members(optimizer)[0].config)
+        loggers = _loggers(used, plan, world) if world.rank == 0 else []
     return Trainer(
         world,
         plan,
         model,
-        build_optimizer(model, **settings.optimizer_keywords(options)),
+        optimizer,
         lr_schedule=schedule,
         policy=settings.step_policy(options),
         seed=options.data.seed,
@@ -102,10 +109,7 @@ def _join(options: PretrainOptions) -> tuple[World, Inheritance]:
 
 def _loggers(options: PretrainOptions, plan: Plan, world: World) -> list[Logger]:
     resolved = stored_config.resolved(options, plan)
-    folder = options.trainer.directory
-    loggers: list[Logger] = []
-    if folder is not None:
-        loggers.append(_ConfigLogger(resolved, RunFolder(folder)))
+    loggers: list[Logger] = [_ConfigLogger(resolved)]
     if options.process.predict_memory or (options.process.predict_memory is None and world.device.type == "cuda"):
         rehearsed = resolved
         if not backend.has_transformer_engine():  # a rehearsal would take "auto" to mean it

@@ -70,7 +70,7 @@ class ModelOptions(Options):
     position_embedding_type: Literal["learned_absolute", "rope", "none"] = option(
         "learned_absolute", "how positions are encoded", shorthands={"--use-rotary-position-embeddings": "rope"}
     )
-    rotary_base: PositiveInt = option(10000, "the base of rope's frequencies")
+    rotary_base: PositiveFloat = option(10000, "the base of rope's frequencies")
     rotary_percent: NonNegativeFloat = option(1.0, "the fraction of each head's channels that rope turns")
     normalization: Literal["LayerNorm", "RMSNorm"] | None = option(None, "the kind of norm (default: LayerNorm)")
     layernorm_epsilon: NonNegativeFloat | None = option(

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 from megatron_ext.batch import BatchSchedule, SeqLengthSchedule
-from megatron_ext.data.gpt import GPTDataset
+from megatron_ext.corpus.reader import Corpus
+from megatron_ext.data.gpt import GPTDataset, Shuffle, default_packing
 from megatron_ext.data.listing import Listing
 from megatron_ext.data.lists import DataLists, DataPaths
 from megatron_ext.data.source import Source
@@ -23,10 +23,14 @@ from megatron_ext.units import Duration
 
 
 class Past(NamedTuple):
-    """The lengths that a run's first `consumed` samples had. They decide what its steps and tokens come to."""
+    """The lengths that a run's first `consumed` samples had. They decide what its steps and tokens come to.
+
+    `streamed` has the fingerprints of the corpora that it has read as streams.
+    """
 
     lengths: SeqLengthSchedule
     consumed: int
+    streamed: frozenset[str]
 
 
 def layout_from(options: PretrainOptions) -> Layout:
@@ -92,17 +96,22 @@ def plan_from(options: PretrainOptions, data_parallel_size: int | None, past: Pa
     stages = [(_stage_start(start, sizes), Listing.parse(words)) for start, *words in data.data_stage]
     later_listings = [listing for _, listing in stages]
     rule = _weight_rule(data, [*lists.listings.values(), *later_listings])
-    make_dataset = partial(
-        GPTDataset,
-        seq_length=seq_length,
-        seed=data.seed,
-        shuffle=data.shuffle,
-        packing=data.packing,
-        reset_position_ids=data.reset_position_ids,
-        reset_attention_mask=data.reset_attention_mask,
-        eod_mask_loss=data.eod_mask_loss,
-        eod_token=data.eod_token,
-    )
+    streamed = past.streamed if past else ()
+
+    def make_dataset(corpus: Corpus, pad_if_short: bool = False) -> GPTDataset:
+        return GPTDataset(
+            corpus,
+            seq_length,
+            seed=data.seed,
+            shuffle=shuffle_of(data),
+            packing=data.packing or default_packing(corpus, streamed),
+            reset_position_ids=data.reset_position_ids,
+            reset_attention_mask=data.reset_attention_mask,
+            eod_mask_loss=data.eod_mask_loss,
+            eod_token=data.eod_token,
+            pad_if_short=pad_if_short,
+        )
+
     train = lists.blend("train", make_dataset, rule, stages)
     if train is None:
         raise ConfigError(f"the split {data.split!r} gives training no share.")
@@ -125,6 +134,11 @@ def plan_from(options: PretrainOptions, data_parallel_size: int | None, past: Pa
     if data.data_order == "megatron":
         return Plan(_megatron_order(options, lists, plan), batch, f"{plan.samples} samples", valid=valid, test=test)
     return plan if lengths == plan.seq_lengths else plan.with_lengths(lengths)
+
+
+def shuffle_of(data: DataOptions) -> Shuffle:
+    """A job that resumes has been given its run's."""
+    return data.shuffle or ("documents" if data.data_order == "megatron" else "tokens")
 
 
 def _with_tokenizer(options: PretrainOptions) -> DataOptions:
@@ -161,7 +175,7 @@ def _length(options: BatchOptions) -> str:
 def lengths_from(options: PretrainOptions, batch: BatchSchedule, past: Past | None = None) -> SeqLengthSchedule:
     """Those of a run with these batch sizes."""
     stages = LengthStages.parse(options.data.length_stages() or {"0 tokens": options.data.usual_seq_length()})
-    return stages.resolve(batch.resolve, *past or ())
+    return stages.resolve(batch.resolve, past.lengths, past.consumed) if past else stages.resolve(batch.resolve)
 
 
 def batch_from(options: PretrainOptions, data_parallel_size: int | None) -> BatchSchedule:
@@ -214,9 +228,9 @@ def _megatron_order(options: PretrainOptions, lists: DataLists, plan: Plan) -> S
     from megatron_ext.mcore.data.order import MegatronOrder
 
     data = options.data
-    if data.data_stage or data.data_weights or data.shuffle != "documents":
+    if data.data_stage or data.data_weights or shuffle_of(data) != "documents":
         raise ConfigError("Megatron's order has no --data-stage, --data-weights or --shuffle.")
-    if data.seq_length_schedule or data.packing != "stream":
+    if data.seq_length_schedule or data.packing not in (None, "stream"):
         raise ConfigError("Megatron's order has no --seq-length-schedule or --packing.")
     samples = plan.samples  # Megatron's order depends on the number of samples that its script asks for
     if options.batch.train_samples:

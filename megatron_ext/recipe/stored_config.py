@@ -3,17 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 from megatron_ext.corpus.reader import normal_prefix
 from megatron_ext.data.listing import Listing
 from megatron_ext.files import local_path, write_atomically
-from megatron_ext.options import config_file
+from megatron_ext.options import Options, config_file
 from megatron_ext.options.parser import CONFIG
 from megatron_ext.plan import Plan
 from megatron_ext.recipe.data_options import DataOptions
 from megatron_ext.recipe.options import PretrainOptions
+from megatron_ext.recipe.plan import shuffle_of
 from megatron_ext.recipe.settings import vocab_size
 from megatron_ext.runfolder.folder import RunFolder
+
+Group = TypeVar("Group", bound=Options)
 
 NAME = "config.yaml"
 NAME_BESIDE_THE_USERS = "config.resolved.yaml"
@@ -40,10 +44,28 @@ def resolved(options: PretrainOptions, plan: Plan) -> PretrainOptions:
         merge_file=_absolute_list_file(options.tokenizer.merge_file),
     )
     wandb = replace(options.wandb, wandb_save_dir=_absolute(options.wandb.wandb_save_dir))
-    data = _resolved_data(options.data)
+    data = _resolved_data(replace(options.data, shuffle=shuffle_of(options.data)))
     return replace(
         options, data=data, tokenizer=tokenizer, batch=batch, trainer=trainer, translated=translated, wandb=wandb
     )
+
+
+def with_values_used(options: PretrainOptions, model_config: object, optimizer_config: object) -> PretrainOptions:
+    """With Megatron's values for the options of the model and the optimizer that were left to it."""
+
+    def filled(group: Group, config: object) -> Group:
+        values: dict[str, Any] = {
+            each.name: getattr(config, each.name, None)
+            for each, value in group.items()
+            if value is None and (not each.declared.needs or given.get(each.declared.needs))
+        }
+        return replace(group, **values)
+
+    given = {each.name: value for each, value in options.items()}
+    model = filled(options.model, model_config)
+    if not given["num_query_groups"]:  # it would have the queries count as grouped
+        model = replace(model, num_query_groups=None)
+    return replace(options, model=model, optimizer=filled(options.optimizer, optimizer_config))
 
 
 def store(options: PretrainOptions, folder: RunFolder) -> None:

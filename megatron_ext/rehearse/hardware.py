@@ -52,18 +52,25 @@ GPUS = {
         _H100,
         GPU("h800", 80 * GIB, 989, 200e9, 50e9),
         GPU("h200", 140 * GIB, 989, 450e9, 50e9),
-        GPU("b200", 179 * GIB, 2250, 900e9, 50e9),
+        GPU("b200", int(179.06 * GIB), 2250, 900e9, 50e9),
+        GPU("gb200", 185 * GIB, 2500, 900e9, 50e9),
+        GPU("b300", int(268.59 * GIB), 2250, 900e9, 100e9),
+        GPU("gb300", int(277.5 * GIB), 2500, 900e9, 100e9),
     )
 }
+# Where a label promises more than the card has. The smaller card counts if two share one.
+_BY_LABEL = {48: "l40s", 141: "h200", 180: "b200", 186: "b200", 192: "b200", 270: "b300", 279: "b300", 288: "b300"}
 USUAL_TFLOPS = 989.0
 """Stands in where a GPU is given by its memory, as its links do."""
 
 
 def gpu_named(text: str) -> GPU:
-    """By its name or its memory. A gigabyte is 2^30 bytes here, as on a card's label."""
+    """By its name or its memory. A gigabyte is 2^30 bytes here, as on most cards' labels."""
     name = text.strip().lower().replace(" ", "")
     if gpu := GPUS.get(name.removesuffix("-80gb")):
         return gpu
+    if (label := re.fullmatch(r"(\d{1,6})gb?", name)) and int(label[1]) in _BY_LABEL:
+        return replace(_H100, name=text, memory=GPUS[_BY_LABEL[int(label[1])]].memory, tflops=None)
     size = re.fullmatch(r"(\d{1,6}(?:\.\d+)?)([mgt])(?:i?b)?", name)
     if not size or not float(size[1]):
         raise ConfigError(f"--gpu must be a size such as 80GB, or one of {', '.join(GPUS)}; not {text!r:.100}.")

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,7 +20,8 @@ VERSION = 1
 MEGATRONS_TRACKER = "latest_checkpointed_iteration.txt"
 _CHECKPOINT = re.compile(r"step_(\d+)")
 _MEGATRONS_CHECKPOINT = re.compile(r"iter_(\d+)|release")
-_PARTIAL = re.compile(r"step_\d+\.partial")
+_PARTIAL = re.compile(r"step_\d+(\.[0-9a-f]{8})?\.partial")
+_TIMED = "TIMED"
 
 
 class RunFolder:
@@ -148,12 +150,20 @@ class RunFolder:
                 raise ResumeError(f"{parent} links to a folder that is not there. Is its disk mounted?") from None
             return []
 
-    def begin_checkpoint(self, step: int) -> None:
-        """Make the empty folder to write into. What killed saves left behind goes."""
+    def begin_checkpoint(self, step: int, timed: bool = False) -> None:
+        """Make the empty folder to write into. What killed saves and earlier pruning have left behind goes."""
         for path in self._among_checkpoints():
             if _PARTIAL.fullmatch(path.name):
-                _remove(path)
+                with suppress(OSError):  # NFS keeps a file that another process has open
+                    _discard(path)
         self.partial_checkpoint(step).mkdir(parents=True)
+        if timed:
+            (self.partial_checkpoint(step) / _TIMED).touch()
+
+    def keep_for_good(self, step: int) -> None:
+        """Have a timed checkpoint count as any other."""
+        with suppress(OSError):
+            (self.checkpoint(step) / _TIMED).unlink()
 
     def publish_checkpoint(self, record: manifest.Manifest) -> None:
         """Add the manifest to a written checkpoint, and give that its final name."""
@@ -173,11 +183,12 @@ class RunFolder:
         return checkpoint.rename(target)
 
     def prune(
-        self, keep: int, healthy_step: int, retain_interval: int | None = None, back_to: int | None = None
+        self, keep: int | None, healthy_step: int, retain_interval: int | None = None, back_to: int | None = None
     ) -> bool:
-        """Delete all but the newest `keep`, those at multiples of `retain_interval`, and the newest to `healthy_step`.
+        """Delete the timed checkpoints that have been replaced, and of the others all but the newest `keep`.
 
-        With `back_to`, all that a roll-back to that step or to a later one would take stay too.
+        Those at multiples of `retain_interval` stay, and so does the newest up to `healthy_step`. With `back_to`, so
+        do all that a roll-back to that step or to a later one would take.
 
         Returns:
             Whether any has stayed only because it may yet be needed.
@@ -186,11 +197,18 @@ class RunFolder:
         needed = {self.newest_up_to(healthy_step)}
         if back_to is not None:
             needed |= {self.newest_up_to(back_to), *(path for step, path in by_step.items() if step > back_to)}
-        older = list(by_step.items())[keep:]
-        surplus = [path for step, path in older if not retain_interval or step % retain_interval]
-        for checkpoint in surplus:
-            if checkpoint not in needed:  # it loses its name first, so that half of one is never found
-                _remove(checkpoint.rename(checkpoint.with_suffix(".partial")))
+        regular = [(step, path) for step, path in by_step.items() if not is_timed(path)]
+        surplus = [path for path in list(by_step.values())[1:] if is_timed(path)]
+        if keep is not None:
+            surplus += [path for step, path in regular[keep:] if not retain_interval or step % retain_interval]
+        failures = []
+        for checkpoint in set(surplus) - needed:
+            try:
+                _discard(checkpoint)
+            except OSError as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
         return not needed.isdisjoint(surplus)
 
     # The other files.
@@ -253,6 +271,16 @@ class RunFolder:
         except ResumeError as error:
             if error.newer_format:
                 raise
+
+
+def is_timed(checkpoint: Path) -> bool:
+    """Whether it was saved only because of the time, so that a later one replaces it."""
+    return (checkpoint / _TIMED).exists()
+
+
+def _discard(checkpoint: Path) -> None:
+    """It loses its name first, so that half of one is never found, and what cannot be deleted is in no save's way."""
+    _remove(checkpoint.rename(checkpoint.with_name(f"{checkpoint.name.split('.')[0]}.{secrets.token_hex(4)}.partial")))
 
 
 def _remove(checkpoint: Path) -> None:

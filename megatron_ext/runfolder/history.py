@@ -12,6 +12,7 @@ from megatron_ext.errors import ConfigError, ResumeError
 from megatron_ext.plan import Plan
 from megatron_ext.runfolder.branch import joined
 from megatron_ext.runfolder.differences import batch_difference, data_difference
+from megatron_ext.units import UNITS, Duration
 
 BatchTable: TypeAlias = tuple[tuple[int, int], ...]
 Running: TypeAlias = Callable[[BatchSchedule], BatchSchedule]
@@ -106,6 +107,14 @@ class History(msgspec.Struct, frozen=True):
         if isinstance(self.plan.data, BlendDescription):
             positions += [start for start, _ in self.plan.data.stages if start]
         return positions
+
+    def planned_steps(self) -> int | None:
+        """None for a length in epochs, which depends on the corpora."""
+        length = Duration.parse(self.plan.length, "a Plan's length", UNITS)
+        if length.unit in ("steps", "epochs"):
+            return int(length.amount) if length.unit == "steps" else None
+        samples = self.plan.lengths.samples_within(int(length.amount)) if length.unit == "tokens" else length.amount
+        return BatchSchedule.from_table(self.batches).steps_in(int(samples))
 
     def applied_to(self, plan: Plan) -> Plan:
         """`plan` with the batch sizes as they run."""

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import msgspec
 
+from megatron_ext.corpus import tokenizers
 from megatron_ext.corpus.sidecar import Sidecar, TokenizerRecord
 from megatron_ext.data.description import BlendDescription
 from megatron_ext.errors import CorpusError, ResumeError
@@ -19,6 +20,9 @@ from megatron_ext.runfolder.journal import Rollback
 
 NAME = "manifest.json"
 VERSION = 1
+DEFAULTS = 2
+"""Those of a new run. With 1, padding counts in MoE balancing, a pretrained MoE has no balancing loss unless it is
+asked for, and a WSD decay may begin within the warm-up."""
 
 
 class DamagedError(ResumeError):
@@ -159,6 +163,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         origin: The pretrained model that the weights descend from, if any.
         taken_over: Whether they descend from a run of Megatron's own loop, whose padding the recipe then keeps.
         rollbacks: Those that the run has made.
+        defaults: The generation of defaults that the run began with, and keeps. See `DEFAULTS`.
         files: Every other file of the checkpoint, by name.
     """
 
@@ -178,20 +183,31 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     origin: Origin | None = None
     taken_over: bool = False
     rollbacks: list[Rollback] = []
+    defaults: int = 1
     files: dict[str, FileRecord] = {}
 
+    def has_diverged(self) -> bool:
+        """Whether its run has had no finite loss in its last steps. One such step may be a bad batch."""
+        return bool(self.health and not self.health.loss_is_finite and self.step - self.health.finite_step > 2)
+
     def known_tokenizer(self) -> TokenizerRecord | None:
-        """A manifest that does not name the tokenizer names the corpora, whose sidecars may still be there."""
-        if self.tokenizer:
+        """What the manifest does not say of it, the sidecars of its corpora may, if they are still there."""
+        if self.tokenizer and "stop_tokens" in self.tokenizer:
             return self.tokenizer
         data = self.history.plan.data
+        sidecars = []
         for source in data.sources if isinstance(data, BlendDescription) else [data]:
             for corpus in corpora_of(source):
                 with suppress(CorpusError):
-                    sidecar = Sidecar.read(corpus.path)
-                    if sidecar and sidecar.tokenizer and sidecar.fingerprint == corpus.fingerprint:
-                        return sidecar.tokenizer
-        return self.origin.tokenizer if self.origin else None
+                    if (sidecar := Sidecar.read(corpus.path)) and sidecar.fingerprint == corpus.fingerprint:
+                        sidecars.append(sidecar)
+        candidates = (
+            self.tokenizer,
+            *(each.tokenizer for each in sidecars),
+            self.origin.tokenizer if self.origin else None,
+        )
+        found = next(filter(None, candidates), None)
+        return found and tokenizers.combined([found], (each.eod_token for each in sidecars))
 
     def write(self, checkpoint: Path) -> None:
         fields = msgspec.to_builtins(self)

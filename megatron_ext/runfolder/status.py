@@ -21,7 +21,8 @@ class Status:
     """The fields of `status --json`. What a folder does not tell is None.
 
     Attributes:
-        state: "running", "finished", "stopped", "failed", or "dead" if its last job ended without a word.
+        state: "running", "finished", "stopped", "failed", or "dead" if its last job ended without a word. That of
+            a stock script is "unknown" until its last checkpoint is there.
         alive: Whether that is "running".
         reason: Why it stopped or failed.
         step: The last one in the log.
@@ -54,6 +55,8 @@ class Status:
 
     @classmethod
     def of(cls, folder: RunFolder) -> Self:
+        if folder.is_megatrons():
+            return cls._of_stock_run(folder)
         is_claimed = folder.is_claimed()  # first, as a job notes its end before it lets go
         history = None if is_claimed and not folder.history_path.exists() else folder.read_history()
         journal = folder.read_journal() or Journal()
@@ -80,6 +83,28 @@ class Status:
             rollbacks=journal.rollbacks,
             restarts=max(0, len(journal.jobs) - 1),
             parent=history.parent if history else None,
+        )
+
+    @classmethod
+    def _of_stock_run(cls, folder: RunFolder) -> Self:
+        """Megatron's own loop leaves only its checkpoints, and if it was adapted, its plan."""
+        step = folder.megatrons_step()
+        steps = folder.read_history().planned_steps() if folder.history_path.exists() else None
+        return cls(
+            state="finished" if steps is not None and step >= steps else "unknown",
+            alive=False,
+            reason=None,
+            step=step,
+            steps=steps,
+            loss=None,
+            seconds_since_step=None,
+            tokens_per_second=None,
+            seconds_left=None,
+            checkpoint=str(folder.megatrons_checkpoint()),
+            skipped={},
+            rollbacks=[],
+            restarts=0,
+            parent=None,
         )
 
 

@@ -13,7 +13,7 @@ T = TypeVar("T")
 DEFAULT_NAME = "optimizer"
 """The name of an optimizer that was given alone, and not in a dict."""
 
-SkipReason: TypeAlias = Literal["non-finite", "above-limit", "spike", "listed", "rolled-back"]
+SkipReason: TypeAlias = Literal["non-finite", "above-limit", "spike", "listed", "rolled-back", "no-labels"]
 SkipSteps: TypeAlias = Sequence[Sequence[int] | int] | str
 """Steps and inclusive ranges of them: `[(100, 120), 300]`, `[range(100, 121)]` or `"100-120 300"`."""
 
@@ -28,7 +28,7 @@ class Update(NamedTuple):
     Attributes:
         grad_norm: The norm of the whole model's unscaled gradient, before clipping; infinite after an overflow.
         skipped: Why the step was skipped: "non-finite", "above-limit", "spike", "listed" or, by a Trainer,
-            "rolled-back". None if it was taken.
+            "rolled-back" or "no-labels". None if it was taken.
         clip_factor: What the gradient was multiplied by; 1 if it was not clipped.
     """
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from megatron_ext import installs
+from megatron_ext.background import Task
 from megatron_ext.corpus.reader import Corpus
 from megatron_ext.data.description import BlendDescription, DataDescription, PlanDescription
 from megatron_ext.errors import ResumeError
@@ -24,8 +25,8 @@ _LAG_SECONDS = 15  # for a network file system to show a new file
 def share_fingerprints(world: World, corpora: Sequence[Corpus]) -> None:
     """Have each corpus read by one rank only. A node that has a copy of its own will still read that."""
     pairs = {corpus.pair.identity: corpus.pair for corpus in corpora}
-    with world.together():
-        found = {pair.identity: pair.fingerprint for pair in list(pairs.values())[world.rank :: world.size]}
+    own = list(pairs.values())[world.rank :: world.size]
+    found = Task(world, lambda _: {pair.identity: pair.fingerprint for pair in own}).result()
     known = {identity: value for part in world.gather_objects(found) for identity, value in part.items()}
     for corpus in corpora:
         if corpus.pair.identity in known:

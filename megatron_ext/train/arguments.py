@@ -53,6 +53,8 @@ def check(trainer: "Trainer") -> None:
         raise ConfigError("a branch goes on from its parent: give load (--load), and leave finetune out.")
     if trainer.finetune and trainer.load is None:
         raise ConfigError("finetune needs the weights to begin with: give load (--load).")
+    if not trainer.save_interval_minutes >= 0:
+        raise ConfigError(f"save_interval_minutes must be at least 0, not {trainer.save_interval_minutes}.")
     if trainer.exit_duration_in_mins is not None and not trainer.exit_duration_in_mins > 0:
         raise ConfigError(f"exit_duration_in_mins must be above 0, not {trainer.exit_duration_in_mins}.")
 

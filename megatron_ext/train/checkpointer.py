@@ -16,19 +16,18 @@ from pathlib import Path
 import msgspec
 
 from megatron_ext import installs
+from megatron_ext.background import Meeting, Task
 from megatron_ext.corpus.reader import Corpus
-from megatron_ext.corpus.sidecar import TokenizerRecord
 from megatron_ext.distcp.data_files import WrittenFile
 from megatron_ext.errors import CorpusError, ResumeError, TrainingError
 from megatron_ext.mcore.checkpoint.writer import TensorSnapshot, TensorWriter
 from megatron_ext.mcore.model.architecture import architecture_of, numerics_of
 from megatron_ext.parallel import World, shared
 from megatron_ext.runfolder import saves
-from megatron_ext.runfolder.folder import RunFolder
+from megatron_ext.runfolder.folder import RunFolder, is_timed
 from megatron_ext.runfolder.history import History
 from megatron_ext.runfolder.journal import Journal
 from megatron_ext.runfolder.manifest import Manifest, StoredLayout
-from megatron_ext.train.background import Meeting, Task
 from megatron_ext.train.console import Console
 from megatron_ext.train.restore import restore
 from megatron_ext.train.start import Checkpoint, newest_whole
@@ -62,7 +61,6 @@ class Checkpointer:
         history: What the run has consumed.
         journal: What has happened to it.
         corpora: Those of the training data, but for those in buckets, of which each read is checked.
-        tokenizer: Their tokenizer, if it is known.
         console: For messages.
         keep: How many checkpoints pruning leaves. None keeps all.
         retain_interval: It also leaves those whose step is a multiple of this.
@@ -79,7 +77,6 @@ class Checkpointer:
     history: History
     journal: Journal
     corpora: Sequence[Corpus]
-    tokenizer: TokenizerRecord | None
     console: Console
     keep: int | None
     retain_interval: int | None
@@ -93,6 +90,7 @@ class Checkpointer:
         self._writer = TensorWriter(self.world, self.parallel_save)
         self._saving: _Saving | None = None
         self._pruning: Task[bool] | None = None
+        self._has_timed = self.world.from_rank_0(lambda: any(map(is_timed, self.folder.checkpoints())))
 
     def take_over(self, resumed_from: Checkpoint | None) -> None:
         """Make the folder this job's, once nothing can refuse the job any more."""
@@ -140,15 +138,21 @@ class Checkpointer:
         if moved := self.folder.clear_for_new_run():
             self.console.warning(f"{self.folder.path} has a log, and no checkpoint. That log is now {moved}.")
 
-    def save(self, next_lr: float, *, background: bool = False, prune: bool = True) -> None:
-        """Save the present step, and then prune. With `background`, only the snapshot is taken before this returns."""
+    def save(self, next_lr: float, *, background: bool = False, prune: bool = True, timed: bool = False) -> None:
+        """Save the present step, and then prune.
+
+        With `background`, only the snapshot is taken before this returns. A later save replaces a `timed` one.
+        """
         self.wait()
         step = self.state.step
         if self.saved_step == step:
+            if not timed and self.world.rank == 0:
+                self.folder.keep_for_good(step)
             return
+        self._has_timed |= timed
         self.attempted_step = step
         with self._failing_as_unsaved(step):
-            Task(self.world, lambda task: self._prepare(step, task.beat)).result()
+            Task(self.world, lambda task: self._prepare(step, timed, task.beat)).result()
         with watchdog(self.world):
             snapshot = self._snapshot(next_lr, copy_tensors=background)
             meeting = Meeting(self.world)
@@ -196,7 +200,7 @@ class Checkpointer:
                 each.trouble[0] for each in self.journal.rollbacks if each.last + self.rollback_reach > self.state.step
             ]
             back_to = min([self.state.health.spike_start or self.state.step, *relapses]) - self.rollback_reach
-        if keep is not None:
+        if keep is not None or self._has_timed:
             self._pruning = Task(
                 self.world, lambda _: self.world.rank == 0 and self.folder.prune(keep, healthy_step, retained, back_to)
             )
@@ -224,14 +228,14 @@ class Checkpointer:
 
     # The parts of a save.
 
-    def _prepare(self, step: int, on_progress: Callable[[], None]) -> None:
+    def _prepare(self, step: int, timed: bool, on_progress: Callable[[], None]) -> None:
         """Weights that may have been trained on overwritten data must not replace those that were not."""
         if os.environ.get("LOCAL_RANK", "0") == "0":  # each node may have a copy of its own
             for corpus in self.corpora:
                 corpus.check_unchanged()
                 on_progress()
         if self.world.rank == 0:
-            self.folder.begin_checkpoint(step)
+            self.folder.begin_checkpoint(step, timed)
 
     def _snapshot(self, next_lr: float, copy_tensors: bool) -> Snapshot:
         """Fix what will be stored."""
@@ -248,7 +252,8 @@ class Checkpointer:
             versions=dict(installs.versions()),
             optimizers=sharded.counters,
             health=copy.copy(state.health),
-            tokenizer=self.tokenizer,
+            tokenizer=state.tokenizer,
+            defaults=state.defaults,
             numerics=numerics_of(state.chunks[0]),
             rates=state.rates,
             origin=state.origin,
@@ -298,11 +303,7 @@ class Checkpointer:
         try:
             self.has_spare = self.world.any_rank(pruning.result())
         except OSError as error:
-            raise shared(
-                TrainingError(
-                    f"an old checkpoint could not be deleted: {error}. That of step {self.saved_step} is intact."
-                )
-            ) from None
+            self.console.warning(f"an old checkpoint could not be deleted, which the next save tries again: {error}")
 
     @contextmanager
     def _failing_as_unsaved(self, step: int) -> Iterator[None]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from megatron_ext.corpus.sidecar import TokenizerRecord
 from megatron_ext.data.description import BlendDescription, CorpusDescription, DataDescription
 from megatron_ext.plan import Plan
 from megatron_ext.runfolder.architecture import FREE_IN_A_NEW_RUN, Architecture
@@ -24,14 +23,6 @@ def doubts(earlier: Manifest, model: Architecture, plan: Plan) -> Iterator[str]:
         if name in FREE_IN_A_NEW_RUN:
             yield f"the weights were trained with {name} {stored}, and go on with {running}."
 
-    old = earlier.known_tokenizer()
-    new = tokenizer_of(plan)
-    if old and new and old["digest"] != new["digest"]:
-        yield (
-            f"the weights were trained on the tokenizer {old['name']}, and the new data is from {new['name']}, "
-            "whose ids mean other text."
-        )
-
     if seen := _seen_before(earlier, plan):
         names = ", ".join(seen[:_MOST_NAMED])
         if len(seen) > _MOST_NAMED:
@@ -40,14 +31,6 @@ def doubts(earlier: Manifest, model: Architecture, plan: Plan) -> Iterator[str]:
             f"the earlier run has seen samples of {names} already, and the new one reads from the start, so they "
             "repeat. To go on with unseen samples, leave finetune out."
         )
-
-
-def tokenizer_of(plan: Plan) -> TokenizerRecord | None:
-    """That of the training data, if a sidecar names it."""
-    for corpus in plan.data.corpora().values():
-        if corpus.pair.sidecar and corpus.pair.sidecar.tokenizer:
-            return corpus.pair.sidecar.tokenizer
-    return None
 
 
 def _seen_before(earlier: Manifest, plan: Plan) -> list[str]:

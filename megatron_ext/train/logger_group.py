@@ -1,6 +1,7 @@
 """`LoggerGroup`: all of a run's loggers, kept from ending the run before it has been saved."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from megatron_ext.train.loggers import Logger
 from megatron_ext.train.results import Evaluation, StepResult
@@ -23,6 +24,9 @@ class LoggerGroup(Logger):
         if failure is not None:
             raise failure
 
+    def use_folder(self, folder: Path) -> None:
+        self._tell_each(lambda logger: logger.use_folder(folder))
+
     def start(self, step: int) -> None:
         self._tell_each(lambda logger: logger.start(step))
 
@@ -31,6 +35,9 @@ class LoggerGroup(Logger):
 
     def log_evaluation(self, step: int, name: str, evaluation: Evaluation) -> None:
         self._tell_each(lambda logger: logger.log_evaluation(step, name, evaluation))
+
+    def log_failure(self, error: Exception) -> None:
+        self._tell_each(lambda logger: logger.log_failure(error))
 
     def flush(self) -> None:
         self._tell_each(lambda logger: logger.flush())

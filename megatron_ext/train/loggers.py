@@ -1,23 +1,23 @@
-"""Where a run's numbers go: the progress line, `metrics.jsonl`, TensorBoard, and Weights & Biases.
+"""Where a run's numbers go: the progress line, `metrics.jsonl`, and TensorBoard.
 
 A new built-in destination is a subclass of `Logger`, and a line in `built_in_loggers`.
 """
 
-import importlib.util
-import secrets
+from collections import deque
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 from megatron_ext.errors import ConfigError
-from megatron_ext.files import StrPath, local_path, write_atomically
+from megatron_ext.files import StrPath, local_path
 from megatron_ext.messages import get_logger
 from megatron_ext.plan import Plan
 from megatron_ext.runfolder import metrics
 from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.runfolder.metrics import EvaluationRow, MetricsLog, OptimizerRow, SampleRow, SourceRow, StepRow
 from megatron_ext.train.results import Evaluation, StepResult
+
+_MOST_WAITING_ROWS = 100_000
 
 log = get_logger(__name__)
 
@@ -28,6 +28,13 @@ class Logger:
     The Trainer calls it on rank 0 only, so it must use no collective. If it raises, the run is saved, and then
     ends with that error.
     """
+
+    def use_folder(self, folder: Path) -> None:
+        """The run has a folder. `start` follows.
+
+        Args:
+            folder: The run folder.
+        """
 
     def start(self, step: int) -> None:
         """The run begins, resumes or goes back. Whatever was logged of later steps is void.
@@ -52,6 +59,13 @@ class Logger:
             evaluation: The result.
         """
 
+    def log_failure(self, error: Exception) -> None:
+        """The run is ending with an error. `close` follows.
+
+        Args:
+            error: That error.
+        """
+
     def flush(self) -> None:
         """A checkpoint is about to be written, and the log should not be behind it."""
 
@@ -60,14 +74,14 @@ class Logger:
 
 
 def built_in_loggers(
-    plan: Plan, folder: RunFolder | None, log_interval: int, tensorboard_dir: StrPath | None, tensorboard_interval: int
+    plan: Plan, keeps_metrics: bool, log_interval: int, tensorboard_dir: StrPath | None, tensorboard_interval: int
 ) -> list[Logger]:
     """Those that the Trainer's options ask for."""
     loggers: list[Logger] = []
     if tensorboard_dir is not None:
         loggers.append(TensorBoard(local_path(tensorboard_dir, "tensorboard_dir"), tensorboard_interval))
-    if folder is not None:
-        loggers.append(MetricsFile(folder))
+    if keeps_metrics:
+        loggers.append(MetricsFile())
     if log_interval:
         loggers.append(ProgressLine(plan, log_interval))
     return loggers
@@ -92,7 +106,7 @@ class ProgressLine(Logger):
             f"step {result.step}/{self._plan.steps}",
             f"samples {result.consumed_samples}",
             f"batch {result.batch_size}",
-            f"loss {result.loss:.4f}",
+            "no labels" if result.skipped == "no-labels" else f"loss {result.loss:.4f}",
             f"grad norm {result.grad_norm:.3f}",
             f"lr {result.lr:.2e}",
             f"{result.tokens_per_second:,.0f} tokens/s",
@@ -119,18 +133,32 @@ class ProgressLine(Logger):
 
 
 class MetricsFile(Logger):
-    """The run folder's `metrics.jsonl`, which has each step once."""
+    """The run folder's `metrics.jsonl`, which has each step once. Rows wait in memory until there is a folder."""
 
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
+    def __init__(self) -> None:
+        self._folder: RunFolder | None = None
         self._log: MetricsLog | None = None
+        self._waiting: deque[StepRow | EvaluationRow] = deque(maxlen=_MOST_WAITING_ROWS)
+
+    def use_folder(self, folder: Path) -> None:
+        self._folder = RunFolder(folder)
 
     def start(self, step: int) -> None:
         self.close()
+        if self._folder is None:
+            return
         path = self._folder.path / metrics.NAME
         if path.exists():
             metrics.cut_back(path, step, self._folder.free_name_in_earlier)
         self._log = MetricsLog(path)
+        while self._waiting:
+            self._log.write(self._waiting.popleft())
+
+    def _write(self, row: StepRow | EvaluationRow) -> None:
+        if self._log:
+            self._log.write(row)
+        else:
+            self._waiting.append(row)
 
     def log_step(self, result: StepResult) -> None:
         row = StepRow(
@@ -155,15 +183,13 @@ class MetricsFile(Logger):
             row.sources = {name: SourceRow(*source) for name, source in result.sources.items()}
         if result.worst_samples:
             row.worst_samples = [SampleRow(*sample) for sample in result.worst_samples.items()]
-        if self._log:
-            self._log.write(row)
+        self._write(row)
 
     def log_evaluation(self, step: int, name: str, evaluation: Evaluation) -> None:
         row = EvaluationRow(step, name, evaluation.loss, evaluation.tokens, evaluation.perplexity)
         if evaluation.metrics:
             row.metrics = dict(evaluation.metrics)
-        if self._log:
-            self._log.write(row)
+        self._write(row)
 
     def flush(self) -> None:
         if self._log:
@@ -176,7 +202,7 @@ class MetricsFile(Logger):
             opened.close()
 
 
-def _scalars_of_step(result: StepResult) -> dict[str, float]:
+def scalars_of_step(result: StepResult) -> dict[str, float]:
     """The numbers of `metrics.jsonl` under the same names. Those of an optimizer or a source end in "/NAME"."""
     scalars = {
         "consumed_samples": result.consumed_samples,
@@ -197,7 +223,7 @@ def _scalars_of_step(result: StepResult) -> dict[str, float]:
     return {name: value for name, value in scalars.items() if value is not None} | result.metrics
 
 
-def _scalars_of_evaluation(name: str, evaluation: Evaluation) -> dict[str, float]:
+def scalars_of_evaluation(name: str, evaluation: Evaluation) -> dict[str, float]:
     scalars = {"valid_loss": evaluation.loss, "valid_tokens": evaluation.tokens, "perplexity": evaluation.perplexity}
     return {f"{key}/{name}": value for key, value in (scalars | evaluation.metrics).items()}
 
@@ -220,10 +246,10 @@ class TensorBoard(Logger):
 
     def log_step(self, result: StepResult) -> None:
         if result.step % self._interval == 0:
-            self._add(result.step, _scalars_of_step(result))
+            self._add(result.step, scalars_of_step(result))
 
     def log_evaluation(self, step: int, name: str, evaluation: Evaluation) -> None:
-        self._add(step, _scalars_of_evaluation(name, evaluation))
+        self._add(step, scalars_of_evaluation(name, evaluation))
 
     def flush(self) -> None:
         if self._writer:
@@ -238,55 +264,3 @@ class TensorBoard(Logger):
         if self._writer:
             for name, value in scalars.items():
                 self._writer.add_scalar(name, value, step)
-
-
-class WeightsAndBiases(Logger):
-    """Sends the numbers to Weights & Biases. Its own variables, such as `WANDB_MODE=offline`, hold.
-
-    Args:
-        project: The project.
-        name: The run's name there.
-        entity: The team or user. By default, that of the login.
-        directory: Where it keeps its files. The run's id is kept there too, so that a resume goes on with that run.
-        run_id: The id, in place of that one.
-        config: The settings to show with the run.
-    """
-
-    def __init__(
-        self,
-        project: str,
-        *,
-        name: str | None = None,
-        entity: str | None = None,
-        directory: StrPath = ".",
-        run_id: str | None = None,
-        config: Mapping[str, object] | None = None,
-    ) -> None:
-        if importlib.util.find_spec("wandb") is None:
-            raise ConfigError("logging to Weights & Biases needs that package: pip install wandb")
-        self._folder = local_path(directory, "the folder for Weights & Biases")
-        self._settings = {"project": project, "name": name, "entity": entity, "config": dict(config or {})}
-        self._id = run_id
-        self._run: Any = None
-
-    def start(self, step: int) -> None:
-        if self._run is not None:
-            return
-        self._folder.mkdir(parents=True, exist_ok=True)
-        stored = self._folder / "wandb_run_id.txt"
-        run_id = self._id or (stored.read_text().strip() if step and stored.exists() else secrets.token_hex(8))
-        write_atomically(stored, run_id)
-        wandb = importlib.import_module("wandb")
-        self._run = wandb.init(dir=str(self._folder), id=run_id, resume="allow", **self._settings)
-        self._run.define_metric("*", step_metric="step")  # its own count could not go back with a resume
-
-    def log_step(self, result: StepResult) -> None:
-        self._run.log({"step": result.step, **_scalars_of_step(result)})
-
-    def log_evaluation(self, step: int, name: str, evaluation: Evaluation) -> None:
-        self._run.log({"step": step, **_scalars_of_evaluation(name, evaluation)})
-
-    def close(self) -> None:
-        run, self._run = self._run, None
-        if run is not None:
-            run.finish()

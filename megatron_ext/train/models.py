@@ -1,10 +1,11 @@
 """Models that come with weights: from Hugging Face, or from a checkpoint. All ranks call these functions."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
+from megatron_ext.background import Task
 from megatron_ext.corpus.sidecar import TokenizerRecord
 from megatron_ext.distcp.pieces import Piece
 from megatron_ext.errors import ConfigError, ResumeError
@@ -16,7 +17,6 @@ from megatron_ext.mcore.model.gpt import build_gpt
 from megatron_ext.mcore.runtime import fake
 from megatron_ext.parallel import World
 from megatron_ext.runfolder.manifest import Origin
-from megatron_ext.train.background import Task
 from megatron_ext.train.start import verified_manifest
 from megatron_ext.weights import configs, importer
 from megatron_ext.weights.pretrained import Pretrained
@@ -58,7 +58,10 @@ def build_pretrained(world: World, pretrained: Pretrained, keywords: Mapping[str
     """The work of `from_pretrained`."""
     own = gpt_keywords(pretrained.architecture) | configs.training_defaults(pretrained.origin.config)
     del own["make_vocab_size_divisible_by"]
+    if keywords.get("moe_router_load_balancing_type") in ("sinkhorn", "none"):
+        own.pop("moe_aux_loss_coeff", None)
     chunks = build_gpt(world, **{**own, "mask_vocab_padding": True, **keywords})
+    unwrap(chunks[0]).has_default_balancing = "moe_aux_loss_coeff" in own.keys() - keywords.keys()
     adopt(chunks, pretrained)
     load_pretrained(world, chunks, pretrained)
     return chunks
@@ -75,17 +78,19 @@ def build_saved(world: World, saved: SavedModel, keywords: Mapping[str, Any]) ->
     for name, stored, running in saved.architecture.without_idle().differences(built):
         raise ResumeError(f"{saved.path} holds a model with {name} {stored}, and this one has {running}.")
     if not fake.current:
-        TensorReader(world, saved.path).load_weights(chunks)
+        reader = TensorReader(world, saved.path)
+        reader.check_all_used(chunks)
+        reader.load_weights(chunks)
     _mark(chunks, saved.manifest.origin if saved.manifest else None, saved.tokenizer)
     for chunk in chunks:
         chunk.eval()
     return chunks
 
 
-def adopt(chunks: list[Chunk], pretrained: Pretrained) -> None:
-    """Refuse a model that is not the pretrained one. Else it descends from that, as its checkpoints will record."""
+def adopt(chunks: list[Chunk], pretrained: Pretrained, free: Collection[str] = ()) -> None:
+    """Refuse a model that is not the pretrained one, `free` settings aside. Its checkpoints record the origin."""
     model = architecture_of(chunks[0])
-    misfits = configs.differences(pretrained.architecture, model)
+    misfits = [each for each in configs.differences(pretrained.architecture, model) if each.name not in free]
     for name, theirs, ours in misfits:
         raise ConfigError(f"the model {pretrained.origin.name} has {name} {theirs}, and this one has {ours}.")
     if model.vocab_size != model.unpadded_vocab_size and not model.padding_is_masked:
@@ -102,8 +107,7 @@ def load_pretrained(world: World, chunks: list[Chunk], pretrained: Pretrained) -
     catalogue = world.from_rank_0(lambda: importer.catalogue_of(pretrained))
 
     def fill(pieces: list[Piece]) -> None:
-        with world.together():
-            importer.fill(pretrained, catalogue, pieces)
+        Task(world, lambda _: importer.fill(pretrained, catalogue, pieces)).result()
 
     fill_weights(chunks, fill)
 

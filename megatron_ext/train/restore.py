@@ -9,6 +9,7 @@ from megatron_ext.batch import SeqLengthSchedule
 from megatron_ext.errors import ResumeError
 from megatron_ext.mcore.checkpoint.reader import TensorReader
 from megatron_ext.mcore.model.architecture import architecture_of
+from megatron_ext.mcore.model.chunks import unwrap
 from megatron_ext.parallel import World
 from megatron_ext.runfolder.architecture import FREE_IN_A_NEW_RUN, Architecture
 from megatron_ext.runfolder.health import Health
@@ -49,6 +50,9 @@ def restore(
         else:
             optimizer.reload_model_params()
     _inherit(state, manifest)
+    state.defaults = manifest.defaults
+    if state.defaults < 2 and getattr(model := unwrap(state.chunks[0]), "has_default_balancing", False):
+        model.config.moe_aux_loss_coeff = 0.0
     state.step = manifest.step
     state.consumed_samples = manifest.consumed_samples
     before = max(0, manifest.step - 1)

@@ -54,7 +54,8 @@ class StepResult:
         loss: The mean over the batch's unmasked tokens.
         grad_norm: The norm of all gradients, before clipping.
         lr: The learning rate; with several optimizers, that of the first.
-        skipped: Why an optimizer did not step, or None. See `StepPolicy`; "rolled-back" is for a roll-back's steps.
+        skipped: Why an optimizer did not step, or None. See `StepPolicy`; "rolled-back" is for a roll-back's steps,
+            and "no-labels" for a batch that is masked throughout.
         tokens_per_second: Of the whole job, by the slowest rank.
         data_wait_seconds: The longest that a rank waited for its data.
         updates: What became of each optimizer's step, by name.

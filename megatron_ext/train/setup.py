@@ -1,17 +1,26 @@
 """From a Trainer's options to a run that is ready for its next step. A refused job changes none of the run's files."""
 
 import math
+import secrets
+import time
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from megatron_ext.background import Task
 from megatron_ext.buckets.urls import is_url
+from megatron_ext.corpus import tokenizers
+from megatron_ext.corpus.reader import common_tokenizer
+from megatron_ext.corpus.sidecar import TokenizerRecord
 from megatron_ext.errors import ConfigError, ResumeError
+from megatron_ext.files import StrPath
+from megatron_ext.loading.batches import Batch
 from megatron_ext.loading.loaders import Loaders, build_loaders
-from megatron_ext.mcore.model import chunks
+from megatron_ext.mcore.model import chunks, own
 from megatron_ext.mcore.model.architecture import architecture_of
 from megatron_ext.mcore.optim import optimizer as optimizers
 from megatron_ext.mcore.optim.learning_rate import LearningRate, LRSchedule, rates_of
@@ -21,7 +30,8 @@ from megatron_ext.mcore.schedule.schedulers import PipelineScheduler
 from megatron_ext.plan import Plan
 from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.runfolder.history import History, Parent
-from megatron_ext.runfolder.manifest import Manifest, Rates
+from megatron_ext.runfolder.journal import Journal
+from megatron_ext.runfolder.manifest import DEFAULTS, Manifest, Rates
 from megatron_ext.train import agreement, finetune, takeover
 from megatron_ext.train.attribution import Attribution
 from megatron_ext.train.checkpointer import Checkpointer
@@ -32,6 +42,7 @@ from megatron_ext.train.loggers import built_in_loggers
 from megatron_ext.train.recovery import LEADS, Recovery
 from megatron_ext.train.restore import restore, restore_weights, unrecorded_settings
 from megatron_ext.train.start import (
+    Checkpoint,
     Fresh,
     Resume,
     StartingPoint,
@@ -43,6 +54,7 @@ from megatron_ext.train.start import (
 from megatron_ext.train.state import TrainingState
 from megatron_ext.train.stepper import Stepper
 from megatron_ext.weights.pretrained import check_tokenizer
+from megatron_ext.weights.saved import diverged_message
 from megatron_ext.weights.stock import StockCheckpoint
 
 if TYPE_CHECKING:
@@ -58,6 +70,15 @@ def _progress_at(start: StartingPoint) -> Manifest | StockCheckpoint | None:
     if isinstance(start, TakeOver):
         return start.stock
     return None
+
+
+def _has_old_defaults(start: StartingPoint) -> bool:
+    """Whether the run must continue as one that today's checks would refuse."""
+    return isinstance(start, TakeOver) or (isinstance(start, Resume) and start.checkpoint.manifest.defaults < DEFAULTS)
+
+
+def _without_padding_mask(batch: Batch) -> Batch:
+    return {name: value for name, value in batch.items() if name != "padding_mask"}
 
 
 class Setup:
@@ -78,7 +99,7 @@ class Setup:
 
         # Check the job.
         chunks.check_positions(self._state.chunks[0], options.plan.longest_seq_length)
-        folder = self._claim_folder()
+        folder = None if options.directory is None else self._claim(options.directory)
         self._check_agreement(folder)
 
         # Find where it begins, and load that.
@@ -88,42 +109,78 @@ class Setup:
         plan = history.applied_to(plan)
         self._check_what_is_left(plan, start)
         self._schedule.horizons(plan)  # refuses a warm-up that is too long
+        if not _has_old_defaults(start):
+            self._schedule.check_wsd(plan)
+        self._state.tokenizer = self._world.from_rank_0(lambda: self._tokenizer(start, plan))
         self._load(start, plan)
         chunks.check_replicas(self._world, self._state.chunks)
         self._state.rates = self._rates(start, plan)
         stepper = self._stepper(plan, history, self._loggers(plan, folder))
+        self._history_so_far = history
         if (progress := _progress_at(start)) and progress.next_lr is not None:
             self._compare_learning_rate(stepper.set_learning_rates(), progress.next_lr)
 
         # Nothing can refuse the job any more, so write to its folder.
         checkpointer = None
         if folder and journal:
-            corpora = [corpus for corpus in plan.data.corpora().values() if not is_url(corpus.prefix)]
-            tokenizer = finetune.tokenizer_of(plan)
-            checkpointer = Checkpointer(
-                self._world,
-                folder,
-                self._state,
-                history,
-                journal.with_this_job(start, plan),
-                corpora,
-                tokenizer,
-                self._console,
-                options.keep_checkpoints,
-                options.save_retain_interval,
-                options.parallel_save,
-                rollback_reach=max(LEADS) + 1 if options.rollback_on_spike else None,
-            )
-            stepper.recovery = Recovery(
-                checkpointer, plan, options.rollback_on_spike, options.spike_steps, options.max_rollbacks
-            )
-            self._cleanup.callback(checkpointer.close)
-            checkpointer.take_over(start.checkpoint if isinstance(start, Resume) else None)
-        with self._world.together():
-            stepper.loggers.start(self._state.step)
-            stepper.loggers.raise_failure()
+            resumed_from = start.checkpoint if isinstance(start, Resume) else None
+            checkpointer = self._checkpointer(stepper, folder, journal.with_this_job(start, plan), resumed_from)
+        self._start_loggers(stepper.loggers, folder)
         self._announce(plan)
         return stepper, checkpointer
+
+    def adopt_new_folder(self, stepper: Stepper) -> Checkpointer:
+        """Give a run that is under way without a folder a new one. A collective."""
+        own.check_can_be_saved(self._state.chunks[0])
+        optimizers.check_usable(self._state.optimizers, saved=True)
+        name = f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        folder = self._claim(self._world.broadcast_object(Path("runs", name).absolute()))
+        agreement.check_shared_folder(self._world, folder)
+        journal = JournalAtStart(self._options, self._state, folder).with_this_job(Fresh(), stepper.plan)
+        checkpointer = self._checkpointer(stepper, folder, journal, None)
+        self._start_loggers(stepper.loggers, folder)
+        return checkpointer
+
+    def _checkpointer(
+        self, stepper: Stepper, folder: RunFolder, journal: Journal, resumed_from: Checkpoint | None
+    ) -> Checkpointer:
+        options = self._options
+        checkpointer = Checkpointer(
+            self._world,
+            folder,
+            self._state,
+            self._history_so_far,
+            journal,
+            [corpus for corpus in stepper.plan.data.corpora().values() if not is_url(corpus.prefix)],
+            self._console,
+            options.keep_checkpoints,
+            options.save_retain_interval,
+            options.parallel_save,
+            rollback_reach=max(LEADS) + 1 if options.rollback_on_spike else None,
+        )
+        stepper.recovery = Recovery(
+            checkpointer, stepper.plan, options.rollback_on_spike, options.spike_steps, options.max_rollbacks
+        )
+        self._cleanup.callback(checkpointer.close)
+        checkpointer.take_over(resumed_from)
+        return checkpointer
+
+    def _start_loggers(self, loggers: LoggerGroup, folder: RunFolder | None) -> None:
+        with self._world.together():
+            if folder:
+                loggers.use_folder(folder.path)
+            loggers.start(self._state.step)
+            loggers.raise_failure()
+
+    def _tokenizer(self, start: StartingPoint, plan: Plan) -> TokenizerRecord | None:
+        """That of the weights from now on. Data whose ids mean other text than theirs is refused."""
+        earlier = chunks.tokenizer_of(self._state.chunks[0])
+        if isinstance(start, Resume | WeightsOnly):
+            earlier = start.checkpoint.manifest.known_tokenizer() or earlier
+            check_tokenizer(earlier, plan.corpora())
+        corpora = plan.data.corpora().values()
+        record = tokenizers.after(earlier, common_tokenizer(corpora))
+        return record and tokenizers.combined([record], (corpus.eod_token for corpus in corpora))
 
     def load_starting_weights(self) -> None:
         """Give the model the weights that the run will begin with, and change nothing else of it. A collective."""
@@ -144,11 +201,9 @@ class Setup:
         up_to = journal.newest_step(self._console) if journal else None
         return starting_point(self._world, folder, load, options.finetune, self._console, up_to, options.load_step)
 
-    def _claim_folder(self) -> RunFolder | None:
-        if self._options.directory is None:
-            return None
+    def _claim(self, directory: StrPath) -> RunFolder:
         with self._world.together():
-            folder = RunFolder(self._options.directory)
+            folder = RunFolder(directory)
             if self._world.rank == 0:
                 self._cleanup.enter_context(folder.claim())
                 folder.check_version()
@@ -174,6 +229,7 @@ class Setup:
             "eval_batch_size": options.eval_batch_size,
             "full_validation": options.full_validation,
             "save_interval": options.save_interval,
+            "save_interval_minutes": float(options.save_interval_minutes),
             "keep_checkpoints": options.keep_checkpoints,
             "load_optimizer": options.load_optimizer,
             "log_params_norm": options.log_params_norm and max(1, options.log_interval),
@@ -197,7 +253,7 @@ class Setup:
         if isinstance(start, TakeOver):
             return takeover.history_of(world, start.stock, options.plan, running, allow_change, self._console)
         if not isinstance(start, Resume):
-            plan = options.plan.as_it_runs(running)
+            plan = options.plan.with_chosen_packing().as_it_runs(running)
             return plan, History.begin(plan.description, running(plan.batch))
         manifest = start.checkpoint.manifest
         history = manifest.history
@@ -205,7 +261,8 @@ class Setup:
             parent = world.broadcast_object(str(start.checkpoint.path.parent.parent))
             history = replace(history, parent=Parent(parent, manifest.step, manifest.consumed_samples))
         with world.together():  # a branch opens its parent's corpora
-            resumed = history.resumed(options.plan, manifest.consumed_samples, running, allow_change, options.branch)
+            plan = options.plan.with_chosen_packing(history.plan.streamed())
+            resumed = history.resumed(plan, manifest.consumed_samples, running, allow_change, options.branch)
         return resumed
 
     def _check_what_is_left(self, plan: Plan, start: StartingPoint) -> None:
@@ -233,6 +290,7 @@ class Setup:
             self._console.warning(unrecorded)
         if isinstance(start, WeightsOnly):
             restore_weights(self._world, state, checkpoint)
+            self._check_finite(checkpoint.path, checkpoint.manifest)
             self._console.info(f"A new run begins with the weights of {checkpoint.path}")
             doubts = self._world.from_rank_0(lambda: list(finetune.doubts(checkpoint.manifest, architecture, plan)))
             for doubt in doubts:
@@ -243,11 +301,17 @@ class Setup:
                 self._console.warning(_OPTIMIZER_BEGINS_ANEW)
             self._console.info(f"Resumed from {checkpoint.path}: step {state.step}, {state.consumed_samples} samples")
 
+    def _check_finite(self, path: Path, manifest: Manifest | None) -> None:
+        is_finite = math.isfinite(chunks.weight_norm(self._world, self._state.chunks))
+        if not is_finite or (manifest and manifest.has_diverged()):
+            raise ResumeError(self._world.from_rank_0(lambda: diverged_message(path, manifest)))
+
     def _load_stock(self, start: TakeOver | StockWeights) -> None:
         state = self._state
         path = start.stock.path
         if isinstance(start, StockWeights):
             takeover.restore_weights(self._world, state, start.stock, new_run=True)
+            self._check_finite(path, None)
             self._console.info(f"A new run begins with the weights of {path}")
             return
         takeover.restore(self._world, state, start.stock, self._options.load_optimizer)
@@ -328,17 +392,21 @@ class Setup:
                     "tp_comm_overlap has buffers for one sequence length. Resume with each length in turn."
                 )
             backend.check_overlapped_messages(seq_length * layout.micro_batch_size // layout.context)
+        model = self._state.chunks
+        if self._state.defaults < 2 and self._config.num_moe_experts and plan.data.masks.whole_documents:
+            return PipelineScheduler(self._world, model, forward_step, data_process_func=_without_padding_mask)
         if forward_step is not None or len(packed) > 1:
-            return PipelineScheduler(self._world, self._state.chunks, forward_step)
-        return PipelineScheduler(self._world, self._state.chunks, seq_length=seq_length, packed=packed.pop())
+            return PipelineScheduler(self._world, model, forward_step)
+        return PipelineScheduler(self._world, model, seq_length=seq_length, packed=packed.pop())
 
     def _loggers(self, plan: Plan, folder: RunFolder | None) -> LoggerGroup:
         options = self._options
         loggers = LoggerGroup()
         with self._world.together():
             if self._world.rank == 0:
+                may_save = bool(folder or options.save_interval_minutes)
                 built_in = built_in_loggers(
-                    plan, folder, options.log_interval, options.tensorboard_dir, options.tensorboard_log_interval
+                    plan, may_save, options.log_interval, options.tensorboard_dir, options.tensorboard_log_interval
                 )
                 loggers = LoggerGroup([*built_in, *options.loggers])
         self._cleanup.callback(loggers.close)
@@ -356,5 +424,7 @@ class Setup:
         self._console.info(f"{plan.steps} steps, {plan.tokens:,} tokens; global batch {plan.batch}")
         for start, length in plan.seq_lengths.table[1:]:
             self._console.info(f"From step {plan.batch.steps_in(start) + 1} on, a sample has {length} tokens")
+        for note in Task(world, lambda _: list(plan.packing_notes()) if world.rank == 0 else []).result():
+            self._console.warning(f"{note}.")
         if self._state.step == plan.steps:
             self._console.info("The run is finished already")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
+from megatron_ext.background import Task
 from megatron_ext.errors import ResumeError
 from megatron_ext.parallel import World
 from megatron_ext.runfolder.folder import RunFolder
@@ -173,13 +174,18 @@ def _checkpoints_in(folder: RunFolder, up_to: int | None) -> list[Path]:
 def verified_manifest(world: World, path: Path) -> Manifest:
     """The checkpoint's manifest, once the ranks have shared out its files and checked them. Else a `DamagedError`."""
     manifest = world.from_rank_0(lambda: Manifest.read(path))
-    damage = None
-    with world.together():  # a file that cannot be read is an error, even if another rank has found damage
+
+    def find_damage(task: Task[str | None]) -> str | None:
+        """A file that cannot be read is an error, even if another rank has found damage."""
         try:
             for name in sorted(manifest.files, key=_by_writer)[world.rank :: world.size]:
                 manifest.files[name].check(path / name)
+                task.beat()
         except DamagedError as error:
-            damage = str(error)
+            return str(error)
+        return None
+
+    damage = Task(world, find_damage).result()
     if world.any_rank(damage is not None):
         raise DamagedError(next(each for each in world.gather_objects(damage) if each))
     return manifest

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from megatron_ext.corpus.sidecar import TokenizerRecord
 from megatron_ext.mcore.model.chunks import Chunk
 from megatron_ext.mcore.model.rope import RopeStages
 from megatron_ext.mcore.optim.optimizer import MegatronOptimizer
 from megatron_ext.runfolder.health import Health
-from megatron_ext.runfolder.manifest import Origin, Rates
+from megatron_ext.runfolder.manifest import DEFAULTS, Origin, Rates
 from megatron_ext.step.policy import StepPolicy
 
 
@@ -26,6 +27,8 @@ class TrainingState:
         rates: Each optimizer's schedule.
         origin: The Hugging Face model that the weights descend from.
         taken_over: Whether they descend from a run of Megatron's own loop.
+        tokenizer: That of all the data that they were trained on, if it is known.
+        defaults: The generation of defaults that the run began with.
     """
 
     chunks: list[Chunk]
@@ -38,3 +41,5 @@ class TrainingState:
     rates: dict[str, Rates] = field(default_factory=dict)
     origin: Origin | None = None
     taken_over: bool = False
+    tokenizer: TokenizerRecord | None = None
+    defaults: int = DEFAULTS

@@ -18,6 +18,7 @@ from megatron_ext.mcore.schedule.calculator import Calculator
 from megatron_ext.mcore.schedule.schedulers import Scheduler
 from megatron_ext.parallel import World
 from megatron_ext.plan import Plan
+from megatron_ext.step.policy import SkipReason
 from megatron_ext.train.attribution import Attribution
 from megatron_ext.train.logger_group import LoggerGroup
 from megatron_ext.train.recovery import Recovery
@@ -89,7 +90,9 @@ class Stepper:
             batch_size = self.calculator.get_current_running_global_batch_size()
             self._notice_other_data(start, batch_size)
             is_spike = bool(output.tokens) and state.health.is_spike(loss, self.spike_margin)
-            skip = self.recovery is not None and self.recovery.skips(step, is_spike)
+            skip: SkipReason | None = None if output.tokens else "no-labels"  # or momentum would move the weights
+            if self.recovery and self.recovery.skips(step, is_spike):
+                skip = "rolled-back"
             self.is_updating = True
             own_norms = optimizers.measure(state.optimizers)
             measured = time.perf_counter()
@@ -99,7 +102,7 @@ class Stepper:
                 [own_seconds, data.seconds_waited - waited_before, self._peak_memory(), *own_norms]
             )
             updates, metrics = optimizers.update(
-                state.optimizers, state.policies, step, norms, output.gradient_factor, rolled_back=skip
+                state.optimizers, state.policies, step, norms, output.gradient_factor, skip=skip
             )
             self._update_seconds = time.perf_counter() - measured
         state.step = step
@@ -108,7 +111,7 @@ class Stepper:
         if self.norm_interval and step % self.norm_interval == 0:
             metrics["params_norm"] = chunks.weight_norm(self.world, state.chunks)
         tokens_per_second = batch_size * seq_length / seconds
-        tflops, mfu = self._speed(tokens_per_second, seq_length)
+        tflops, mfu = self._speed(tokens_per_second, output.attention_span or seq_length)
         samples = np.asarray(output.samples)
         result = StepResult(
             step=step,
@@ -138,7 +141,7 @@ class Stepper:
         rates = [rate.set(self.state.consumed_samples) for rate in self.learning_rates]
         return rates[0]
 
-    def _speed(self, tokens_per_second: float, seq_length: int) -> tuple[float | None, float | None]:
+    def _speed(self, tokens_per_second: float, seq_length: float) -> tuple[float | None, float | None]:
         """The TFLOP/s of a rank, and their share of its peak."""
         per_token = flops.flops_per_token(self.state.chunks[0], seq_length)
         if per_token is None:

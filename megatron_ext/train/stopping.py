@@ -35,16 +35,32 @@ class Stop:
 
 
 class Stopper:
-    """Decides between two steps whether the run stops. One rank's reason is enough to stop them all."""
+    """Decides between two steps whether the run stops. One rank's reason is enough to stop them all.
 
-    def __init__(self, world: World) -> None:
+    Attributes:
+        requested: Whether the script has asked this rank to stop.
+        save_is_due: Whether a timed save was due at the last decision. It is agreed on in the same collective.
+    """
+
+    def __init__(self, world: World, save_minutes: float) -> None:
         self._world = world
         self.requested = False
+        self.save_is_due = False
+        self.save_minutes = save_minutes
+        self._saved_at = time.monotonic()
+
+    def restart_save_timer(self) -> None:
+        self._saved_at = time.monotonic()
+        self.save_is_due = False
 
     def decide(self, budget_minutes: float | None) -> Stop | None:
         """A collective."""
         own_reason = _imposed_reason(budget_minutes)
-        imposed, requested = self._world.maximum([float(own_reason is not None), float(self.requested)])
+        is_due = 0 < 60 * self.save_minutes <= time.monotonic() - self._saved_at
+        imposed, requested, due = self._world.maximum(
+            [float(bool(each)) for each in (own_reason, self.requested, is_due)]
+        )
+        self.save_is_due = bool(due)
         if imposed:
             reasons = {reason for reason in self._world.gather_objects(own_reason) if reason}
             return Stop(min(reasons - {_TIME_BUDGET}, default=_TIME_BUDGET), imposed=True)

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from megatron_ext import signals
 from megatron_ext.data.source import Source
-from megatron_ext.errors import ConfigError, TrainingError
+from megatron_ext.errors import ConfigError, Error, TrainingError
 from megatron_ext.files import StrPath
 from megatron_ext.loading.loaders import EvaluationSet
 from megatron_ext.mcore.model import chunks
@@ -78,6 +78,8 @@ class Trainer:
         load_step: Begin with the checkpoint of this step in `load`. In a run that has begun otherwise, go back to its
             own, and set the later ones aside. The same job does so only once, so it can be restarted.
         branch: The plan's blend holds only from the checkpoint of `load` on. Each source goes on from where it was.
+        save_interval_minutes: Also save once so long has passed without a save; 0 for never. Such a checkpoint is
+            deleted when a later one replaces it. A run without a `directory` then gets a new one under `runs/`.
     """
 
     world: World
@@ -120,17 +122,20 @@ class Trainer:
     max_rollbacks: int = 3
     load_step: int | None = None
     branch: bool = False
+    save_interval_minutes: float = 25
 
     def __post_init__(self) -> None:
         arguments.check(self)
         self._state = arguments.initial_state(self)
         self._console = Console(self.world.rank, quiet=not self.log_interval)
-        self._stopper = Stopper(self.world)
+        self._stopper = Stopper(self.world, self.save_interval_minutes)
         self._checkpointer: Checkpointer | None = None
         self._was_iterated = False
         self._stop_reason = "the script"
         self._step_at_start: int | None = None
-        # `_start` makes these two, once it is known where the run begins.
+        self._can_resume = False  # whether the same job would find its checkpoints
+        # `_start` makes these, once it is known where the run begins.
+        self._setup: Setup
         self._stepper: Stepper
         self._evaluator: Evaluator
         self.stopped: bool = False
@@ -179,7 +184,7 @@ class Trainer:
         Returns:
             The result for each name. Before the loop, it is that of the weights that the run will begin with.
         """
-        sets = self.plan.valid if sets is None else sets
+        sets = self.plan.with_chosen_packing().valid if sets is None else sets
         if not sets or not (self.eval_iters or self.full_validation):
             raise ConfigError("an evaluation needs a validation set, and eval_iters above 0 or full_validation.")
         if self._step_at_start is None:
@@ -226,26 +231,28 @@ class Trainer:
         if self._step_at_start is not None:
             raise ConfigError("a Trainer runs once. Make a new one to resume.")
         cleanup.enter_context(signals.listening())
-        setup = Setup(self, self._state, self._console, cleanup)
-        self._stepper, self._checkpointer = setup.run()
+        self._setup = Setup(self, self._state, self._console, cleanup)
+        self._stepper, self._checkpointer = self._setup.run()
+        self._can_resume = self._checkpointer is not None
         self._evaluator = Evaluator(self._stepper.scheduler, self._stepper.loggers, self._may_go_on_evaluating)
         self._step_at_start = self.step
         self.plan = self._stepper.plan
 
     def _steps(self) -> Iterator[StepResult]:
-        checkpointer = self._checkpointer
-        if checkpointer and checkpointer.saved_step is not None:
-            self._evaluator.catch_up(self.step, self._sets_due(), checkpointer.folder)
+        if self._checkpointer and self._checkpointer.saved_step is not None:
+            self._evaluator.catch_up(self.step, self._sets_due(), self._checkpointer.folder)
         while self.step < self.plan.steps and not self.stopped:
             result = self._stepper.take_step()
             if self._rolls_back(result):
                 continue
-            if checkpointer:
-                self._save_if_due(checkpointer)  # before the evaluation, which can fail or be cut off
+            if self._checkpointer:
+                self._save_if_due(self._checkpointer)  # before the evaluation, which can fail or be cut off
             result.evaluations.update(self._evaluator.evaluate(self.step, self._sets_due()))
             yield result
             if self.step < self.plan.steps and not self.stopped:
                 self._stop_if_asked()
+            if self._stopper.save_is_due and self.step < self.plan.steps and not self.stopped:
+                self._save_for_the_time()
 
     def _rolls_back(self, result: StepResult) -> bool:
         recovery = self._stepper.recovery
@@ -280,10 +287,29 @@ class Trainer:
         elif self._is_due(self.save_interval) or (self.rollback_on_spike and checkpointer.newest_step is None):
             self._save(checkpointer, background=self.async_save)
 
-    def _save(self, checkpointer: Checkpointer, *, background: bool = False, prune: bool = True) -> None:
+    def _save_for_the_time(self) -> None:
+        if self._checkpointer:
+            self._save(self._checkpointer, background=self.async_save, timed=True)
+            return
+        try:  # nobody has asked for this, so its failure must not end the run
+            checkpointer = self._setup.adopt_new_folder(self._stepper)
+            self._save(checkpointer, timed=True)
+        except Error as error:
+            self._stopper.save_minutes = 0
+            self._stopper.restart_save_timer()
+            self._console.warning(f"the run has no directory (--save), and cannot be saved under runs/: {error}")
+            return
+        self._checkpointer = checkpointer
+        self.directory = path = checkpointer.folder.path
+        self._console.warning(f"the run has no directory, so it is saved in {path}. To resume, give --save {path}")
+
+    def _save(
+        self, checkpointer: Checkpointer, *, background: bool = False, prune: bool = True, timed: bool = False
+    ) -> None:
+        self._stopper.restart_save_timer()
         with watchdog(self.world):
             self._stepper.loggers.flush()
-        checkpointer.save(self._stepper.set_learning_rates(), background=background, prune=prune)
+        checkpointer.save(self._stepper.set_learning_rates(), background=background, prune=prune, timed=timed)
 
     # The ways out of the loop.
 
@@ -291,13 +317,13 @@ class Trainer:
         health = self._state.health
         checkpointer = self._checkpointer
         chunks.gather_weights(self._state.chunks)
-        with self.world.together():
-            self._stepper.loggers.close()
-            self._stepper.loggers.raise_failure()
         complaint = health.complaint() or self._evaluator.complaint(self.step)
         if complaint and not self.stopped:
             advice = divergence.way_back(checkpointer, health)
             raise TrainingError(f"the run has reached its last step, but {complaint}. {advice}")
+        with self.world.together():
+            self._stepper.loggers.close()
+            self._stepper.loggers.raise_failure()
         if checkpointer and checkpointer.has_spare and health.loss_is_usual:
             checkpointer.rollback_reach = None
             checkpointer.prune(self.step)  # no step will follow to vouch for the newest
@@ -306,6 +332,8 @@ class Trainer:
             signals.state.status = signals.FINISHED  # the launcher takes its exit status from there
 
     def _note_ending(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, Exception):
+            self._stepper.loggers.log_failure(error)
         if self._checkpointer is None:
             return
         if isinstance(error, Exception):
@@ -338,7 +366,7 @@ class Trainer:
         self.stopped = True
         self._stop_reason = stop.reason
         signals.state.status = signals.STOPPED if stop.imposed else signals.FINISHED
-        signals.state.resumable = self._checkpointer is not None
+        signals.state.resumable = self._can_resume
         self._console.info(f"Stopped by {stop.reason} after step {self.step}")
 
     def _save_before_failing(self) -> None:

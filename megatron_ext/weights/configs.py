@@ -1,8 +1,9 @@
 """From a config.json to an `Architecture`, and back."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import msgspec
 
@@ -17,6 +18,7 @@ Config: TypeAlias = Mapping[str, Any]
 _LLAMA_3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 """Megatron has these built in, and takes only the factor."""
 
+_USUAL_BALANCING = 0.001
 _NEVER = {
     "quantization_config": "its weights are quantized. Take the model that it was made from",
     "auto_map": "it comes with code of its own, which may compute another function",
@@ -51,8 +53,13 @@ def read(config: Config) -> Architecture:
         if other in config:  # the versions of transformers disagree on this name
             values.setdefault(name, config[other])
     _check_can_be_honoured(family, values)
+    if family.layer_types_overrule_window and values.get("layer_types"):  # which are all full
+        values["sliding_window"] = None
+    has_only_qkv_bias = family.has_spare_bias and values.get("attention_bias") is True and not values.get("mlp_bias")
+    if has_only_qkv_bias:
+        values["attention_bias"] = False
 
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = {"add_qkv_bias": True} if has_only_qkv_bias else {}
     for name, key in family.keys.items():
         value = _setting(name, key, values)
         if settings.setdefault(key.setting, value) != value:
@@ -68,25 +75,35 @@ def read(config: Config) -> Architecture:
 
 
 def training_defaults(config: Config) -> dict[str, float]:
-    """Keywords of `build_gpt` for the dropout and noise that the model asks for. Megatron's own default is 0.1."""
+    """Keywords of `build_gpt` for the dropout, noise and balancing loss that the model asks for."""
     defaults = {"hidden_dropout": 0.0}
     for name, (keyword, default) in family_of(config).training.items():
         value = config.get(name, default) or 0.0
         if value or keyword.endswith("dropout"):
             defaults[keyword] = value
+    model = read(config)
+    weight = config.get("router_aux_loss_coef", _USUAL_BALANCING) or 0.0
+    if model.num_moe_experts and weight:
+        # Megatron's loss is 1 for each evenly loaded layer. That of transformers is top-k, for all layers together.
+        defaults["moe_aux_loss_coeff"] = weight * cast(int, model.moe_router_topk) / cast(int, model.num_layers)
     return defaults
 
 
-def write(model: Architecture, earlier: Config | None) -> dict[str, Any]:
+def write(model: Architecture, earlier: Config | None, prefers_qwen2: bool = True) -> dict[str, Any]:
     """The config.json under which transformers computes the same function, but for the vocabulary's padding.
 
     Args:
         model: The settings.
         earlier: The config.json that the run began with. Its family is kept if it still fits, and its other keys then.
+        prefers_qwen2: To a Llama with a spare bias. transformers gives each qwen2 model Qwen's way of splitting text.
     """
     attempts: list[tuple[str, Config]] = [(model_type, {}) for model_type in FAMILIES]
+    if prefers_qwen2 and model.add_qkv_bias and not model.add_bias_linear:
+        attempts.insert(0, ("qwen2", {}))
     if earlier:
         kept = {name: value for name, value in earlier.items() if name not in _REPLACED_IN_AN_EXPORT}
+        if family_of(earlier).layer_types_overrule_window:
+            kept.pop("layer_types", None)
         attempts.insert(0, (earlier["model_type"], kept))
     misfits: dict[str, list[Difference]] = {}
     for model_type, kept_keys in attempts:
@@ -112,7 +129,7 @@ def _check_can_be_honoured(family: Family, values: Config) -> None:
     for name, reason in _NEVER.items():
         if values.get(name):
             raise ConfigError(f"it has {name}: {reason}.")
-    for name, harmless in family.only.items():
+    for name, harmless in {**family.only, "is_causal": True, "use_bidirectional_attention": False}.items():
         if values.get(name) not in (None, harmless):
             raise ConfigError(f"it has {name}={values[name]!r:.100}, and only {harmless!r} can be honoured.")
     if any(kind != "full_attention" for kind in values.get("layer_types") or ()):
@@ -131,7 +148,9 @@ def _setting(name: str, key: Key, values: Config) -> object:
     if isinstance(key.default, bool) and not isinstance(value, bool):
         raise ConfigError(f"it has {name}={value!r:.100}, which must be true or false.")
     if key.setting == "rotary_base":
-        return whole(name, int(value) if isinstance(value, float) and value.is_integer() else value)
+        if isinstance(value, float) and 1 < value < math.inf:
+            return int(value) if value.is_integer() else value
+        return whole(name, value)
     if key.setting in _LARGEST and not (value is None and key.setting in _DERIVED):
         return whole(name, value, maximum=_LARGEST[key.setting])
     return value
@@ -175,6 +194,8 @@ def _written(model_type: str, model: Architecture, earlier: Config) -> dict[str,
         if key.meanings:
             spellings = [each for each, meaning in key.meanings.items() if meaning == config[name]]
             config[name] = earlier[name] if earlier.get(name) in spellings else next(iter(spellings or key.meanings))
+    if family.has_spare_bias and model.add_qkv_bias:
+        config["attention_bias"] = True
     if "rope_theta" in family.keys:
         config["rope_scaling"] = None
         if model.rotary_scaling:

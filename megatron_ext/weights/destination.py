@@ -8,17 +8,21 @@ from pathlib import Path
 
 from megatron_ext.errors import ConfigError
 from megatron_ext.files import StrPath, local_path, locked, sync
+from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.weights.pretrained import COMPANIONS
 
 _MARK = "EXPORT_UNFINISHED"
 _LAST = ("config.json", "latest_checkpointed_iteration.txt")
-_OURS = re.compile(r"model.*\.safetensors.*|iter_\d+|release|run\.json|.*\.partial")
+_OURS = re.compile(r"model.*\.safetensors.*|iter_\d+|release|run\.json|additional_chat_templates|.*\.partial")
 
 
 @contextmanager
 def destination(given: StrPath) -> Iterator[Path]:
     """An empty folder. What an interrupted export has left there is removed, and anything else is refused."""
     folder = local_path(given, "the folder to export to")
+    for place in (folder.resolve(), *folder.resolve().parents):
+        if place.name == "checkpoints" and RunFolder(place.parent).history_path.exists():
+            raise ConfigError(f"{folder} lies among the checkpoints of a run, which may prune it. Export elsewhere.")
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     names = {path.name for path in folder.iterdir()}

@@ -17,9 +17,9 @@ from megatron_ext.files import StrPath, write_atomically
 from megatron_ext.weights import configs
 from megatron_ext.weights.destination import destination
 from megatron_ext.weights.pretrained import CONFIG
-from megatron_ext.weights.saved import SavedModel
+from megatron_ext.weights.saved import SavedModel, diverged_message, is_finite
 from megatron_ext.weights.shards import write_shards
-from megatron_ext.weights.tensors import Tensor, tensors_of
+from megatron_ext.weights.tensors import ZEROS, Tensor, tensors_of
 from megatron_ext.weights.tokenizer_files import TokenizerFiles
 
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -45,19 +45,20 @@ def export(
         for name, theirs, ours in other.architecture.differences(newest.architecture):
             raise ResumeError(f"{other.path} has {name} {theirs}, and {newest.path} has {ours}: they have no mean.")
     origin = newest.manifest and newest.manifest.origin
-    config = configs.write(newest.architecture, origin.config if origin else None)
+    config = configs.write(newest.architecture, origin.config if origin else None, tokenizer.suits_qwen2)
     if "max_position_embeddings" in config:
         config["max_position_embeddings"] = max(config["max_position_embeddings"], newest.seq_length)
     tensors = tensors_of(configs.family_of(config), newest.architecture)
+    for each in saved:
+        each.check_not_diverged()
     stores = [StoredTensors.open(each.path) for each in saved]
     keys = [_stored_keys(store, tensors) for store in stores]
     type_name = str(stores[0].contents.tensors[_EMBEDDING].dtype).removeprefix("torch.")
     if dtype:
         type_name = _SHORT_NAMES.get(dtype, dtype)
-    values = _Values(stores, getattr(torch, type_name))
+    values = _Values(saved, stores, getattr(torch, type_name))
     config |= {"dtype": type_name, "torch_dtype": type_name}
-    for name, token in tokenizer.special_ids.items():
-        config.setdefault(name, token)  # or transformers would take those of the family's first model
+    config = tokenizer.with_special_ids(config)
 
     with destination(to) as folder:
         checker = ThreadPoolExecutor(1)
@@ -68,7 +69,7 @@ def export(
                 check.result()
         finally:
             checker.shutdown(cancel_futures=True)
-        tokenizer.write(folder)
+        tokenizer.write(folder, config)
         write_atomically(folder / CONFIG, json.dumps(config, indent=2) + "\n")
     return Exported(folder, config["model_type"], type_name, size // values.dtype.itemsize)
 
@@ -76,13 +77,12 @@ def export(
 def _stored_keys(store: StoredTensors, tensors: Sequence[Tensor]) -> list[str]:
     """The names of the weights in this checkpoint, which must be just those that the export has a place for."""
     keys = []
-    for key in dict.fromkeys(tensor.key for tensor in tensors):
+    for key in dict.fromkeys(tensor.key for tensor in tensors if tensor.key != ZEROS):
         if not (name := store.stored_name(key)):
             raise ResumeError(f"{store.folder} lacks {key}, which its settings imply.")
         keys.append(name)
-    for key in store.contents.tensors.keys() - set(keys):
-        if "optimizer." not in key and not key.endswith("_extra_state"):
-            raise ConfigError(f"{store.folder} holds {key}, for which transformers' model has no place.")
+    if unused := store.weight_names() - set(keys):
+        raise ConfigError(f"{store.folder} holds {min(unused)}, for which transformers' model has no place.")
     return keys
 
 
@@ -90,12 +90,15 @@ def _stored_keys(store: StoredTensors, tensors: Sequence[Tensor]) -> list[str]:
 class _Values:
     """The mean of some checkpoints, in one type."""
 
+    saved: Sequence[SavedModel]
     stores: Sequence[StoredTensors]
     dtype: torch.dtype
 
     def blocks_of(self, tensor: Tensor) -> Iterator[torch.Tensor]:
         """In the order in which the file has them."""
-        if tensor.transposed:
+        if tensor.key == ZEROS:
+            yield torch.zeros(tensor.shape, dtype=self.dtype)
+        elif tensor.transposed:
             yield torch.cat(list(self._rows_of(tensor))).T.contiguous()
         else:
             yield from self._rows_of(tensor)
@@ -105,11 +108,19 @@ class _Values:
         for run in tensor.runs:
             for start in range(run.start, run.start + run.rows, most):
                 rows = min(most, run.start + run.rows - start)
-                block = _read(self.stores[0], tensor, start, rows)
+                blocks = self._finite_blocks(tensor, start, rows)
+                block = next(blocks)
                 if len(self.stores) > 1:
-                    others = (_read(store, tensor, start, rows) for store in self.stores[1:])
-                    block = sum(others, block.double()) / len(self.stores)
+                    block = sum(blocks, block.double()) / len(self.stores)
                 yield self._converted(block, tensor)
+
+    def _finite_blocks(self, tensor: Tensor, start: int, rows: int) -> Iterator[torch.Tensor]:
+        for saved, store in zip(self.saved, self.stores, strict=True):
+            block = _read(store, tensor, start, rows)
+            if not is_finite(block):
+                store.check(store.stored_name(tensor.key) or tensor.key)  # damage would be another matter
+                raise ResumeError(diverged_message(saved.path, saved.manifest))
+            yield block
 
     def _converted(self, block: torch.Tensor, tensor: Tensor) -> torch.Tensor:
         converted = block.to(self.dtype)

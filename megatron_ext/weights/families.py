@@ -53,6 +53,9 @@ class Family:
         modules: By their names in the safetensors files.
         root: The start of most of those names, which the files of a model without its head leave out.
         transposed: Whether a layer's matrices are stored as [input, output].
+        has_spare_bias: Its bias of queries, keys and values comes with one of the projection. A model of ours that has
+            only the first gets zeros for the second.
+        layer_types_overrule_window: Whether transformers ignores `sliding_window` beside `layer_types`.
     """
 
     class_name: str
@@ -63,6 +66,8 @@ class Family:
     modules: Mapping[str, Module]
     root: str = "model."
     transposed: bool = False
+    has_spare_bias: bool = False
+    layer_types_overrule_window: bool = False
 
 
 _QKV = "decoder.layers.self_attention.linear_qkv."
@@ -141,10 +146,14 @@ _LLAMA = replace(
         "mlp_bias": Key("add_bias_linear", False),
     },
     only={**_LLAMA_LIKE.only, "rope_interleaved": False},
+    has_spare_bias=True,
 )
 
 _MISTRAL = replace(
-    _LLAMA_LIKE, class_name="MistralForCausalLM", keys={**_LLAMA_LIKE.keys, "sliding_window": Key("window", 4096)}
+    _LLAMA_LIKE,
+    class_name="MistralForCausalLM",
+    keys={**_LLAMA_LIKE.keys, "sliding_window": Key("window", 4096)},
+    layer_types_overrule_window=True,
 )
 
 _QWEN2 = replace(

@@ -3,7 +3,6 @@
 The tensors are in its format already. What it needs beside them is a pickle of its flags, counters and schedule.
 """
 
-import os
 import shutil
 from argparse import Namespace
 from pathlib import Path
@@ -61,7 +60,8 @@ def hand_back(saved: SavedModel, to: StrPath) -> Path:
         for name, record in manifest.files.items():
             record.check(saved.path / name)
             if name != _COMMON:
-                _link_or_copy(saved.path / name, checkpoint / Path(name).name)
+                shutil.copyfile(saved.path / name, checkpoint / Path(name).name)  # a script may save over a link
+        saved.check_finite()
         with naming(checkpoint / _COMMON), open(checkpoint / _COMMON, "xb") as file:
             torch.save(common, file)
         for path in (*checkpoint.iterdir(), checkpoint):
@@ -80,14 +80,6 @@ def _obstacle(manifest: Manifest) -> str | None:
     if counters.groups is None or manifest.rates is None:
         return "the checkpoint does not record the optimizer's settings, as one after a further step would"
     return None
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    """Nobody changes a checkpoint's files, so two folders can share them."""
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
 
 
 def _flags(saved: SavedModel, manifest: Manifest) -> Namespace:

@@ -16,23 +16,33 @@ from megatron_ext.errors import ConfigError
 from megatron_ext.files import naming
 from megatron_ext.weights import configs
 from megatron_ext.weights.pretrained import Pretrained
-from megatron_ext.weights.tensors import Tensor, tensors_of
+from megatron_ext.weights.tensors import ZEROS, Tensor, tensors_of
 
 _NO_WEIGHTS = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)")  # buffers, in older files
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _HEAD = "lm_head.weight"
 _EMBEDDING = "embedding.word_embeddings.weight"
+_FUSED = {
+    "experts.linear_fc1.weight": "experts.gate_up_proj",
+    "experts.linear_fc2.weight": "experts.down_proj",
+    "router.weight": "gate.weight",
+}
 _ROWS_AT_A_TIME = 4096
 _MOST_NAMED = 3
 
 
 class Entry(NamedTuple):
-    """A tensor in the files: the file, its name and shape there, and the type of its values."""
+    """A tensor in the files: the file, its name and shape there, and the type of its values.
+
+    One that is a part of fused experts has its own shape, the expert's number, and the row at which it begins.
+    """
 
     file: str
     name: str
     shape: tuple[int, ...]
     dtype: str
+    expert: int | None = None
+    first_row: int = 0
 
 
 Catalogue: TypeAlias = Mapping[str, Entry]
@@ -40,15 +50,21 @@ Catalogue: TypeAlias = Mapping[str, Entry]
 
 
 class _Copy(NamedTuple):
-    name: str
+    entry: Entry
     part: tuple[slice, ...]
     into: torch.Tensor
+
+    def make(self, stored: Any) -> None:
+        entry, (rows, *columns) = self.entry, self.part
+        rows = slice(entry.first_row + rows.start, entry.first_row + rows.stop)
+        expert = () if entry.expert is None else (entry.expert,)
+        self.into.copy_(stored.get_slice(entry.name)[*expert, rows, *columns])
 
 
 def catalogue_of(pretrained: Pretrained) -> Catalogue:
     """What the files hold. They must have each tensor that config.json implies, and no other."""
     tensors = _tensors(pretrained)
-    found = _entries(pretrained)
+    found = _with_experts_apart(_entries(pretrained), tensors)
     if pretrained.architecture.share_embeddings_and_output_weights:
         embedding = next(tensor.name for tensor in tensors if tensor.key == _EMBEDDING)
         if head := found.pop(_HEAD, None):
@@ -64,7 +80,35 @@ def catalogue_of(pretrained: Pretrained) -> Catalogue:
             raise ConfigError(f"in {model}, {name} has the shape {entry.shape}; config.json implies {expected[name]}.")
         if entry.dtype not in _FLOATS:
             raise ConfigError(f"in {model}, {name} is {entry.dtype}. Quantized weights cannot be used.")
+    for entry in (found[tensor.name] for tensor in tensors if tensor.key == ZEROS):
+        with _opened(pretrained, entry.file) as stored:
+            if stored.get_tensor(entry.name).any():
+                raise ConfigError(
+                    f"in {model}, attention_bias and mlp_bias differ, and {entry.name} is not zero. Megatron has one "
+                    "setting for both."
+                )
     return found
+
+
+def _with_experts_apart(found: dict[str, Entry], tensors: list[Tensor]) -> dict[str, Entry]:
+    """transformers 5 can save all experts of a layer in two tensors, whose rows are in Megatron's order."""
+    apart = {}
+    used = set()
+    experts = 1 + max((tensor.index[1] for tensor in tensors if len(tensor.index) == 2), default=0)
+    for tensor in tensors:
+        ending = next((each for key, each in _FUSED.items() if tensor.key.endswith(key)), None)
+        name = ending and f"model.layers.{tensor.index[0]}.mlp.{ending}"
+        if not name or name not in found or name == tensor.name or tensor.name in found:
+            continue
+        used.add(name)
+        apart[tensor.name] = found[name]
+        if len(tensor.index) == 2:
+            rows, columns = tensor.shape
+            if found[name].shape == (experts, rows * (2 if "gate_up" in name else 1), columns):
+                apart[tensor.name] = found[name]._replace(
+                    shape=tensor.shape, expert=tensor.index[1], first_row=tensor.runs[0].start
+                )
+    return {name: entry for name, entry in found.items() if name not in used} | apart
 
 
 @torch.no_grad()
@@ -85,14 +129,14 @@ def fill(pretrained: Pretrained, catalogue: Catalogue, pieces: Iterable[Piece]) 
             index = tuple(first + number for first, number in zip(piece.offset, local, strict=False))
             for tensor in by_place[key, index]:
                 entry = catalogue[tensor.name]
-                by_file[entry.file] += _copies(tensor, entry.name, piece.offset[axes:], piece.data[local])
+                by_file[entry.file] += _copies(tensor, entry, piece.offset[axes:], piece.data[local])
     for file, copies in by_file.items():
         with _opened(pretrained, file) as stored:
             for copy in copies:
-                copy.into.copy_(stored.get_slice(copy.name)[copy.part])
+                copy.make(stored)
 
 
-def _copies(tensor: Tensor, name: str, corner: tuple[int, ...], data: torch.Tensor) -> Iterator[_Copy]:
+def _copies(tensor: Tensor, entry: Entry, corner: tuple[int, ...], data: torch.Tensor) -> Iterator[_Copy]:
     """For `data`, which is the part of Megatron's matrix or vector from `corner` on."""
     top = corner[0]
     columns = [slice(left, left + width) for left, width in zip(corner[1:], data.shape[1:], strict=True)]
@@ -103,7 +147,7 @@ def _copies(tensor: Tensor, name: str, corner: tuple[int, ...], data: torch.Tens
         if start < stop:
             part = (slice(rows_before + start - run.start, rows_before + stop - run.start), *columns)
             into = data[start - top : stop - top]
-            yield _Copy(name, part[::-1], into.T) if tensor.transposed else _Copy(name, part, into)
+            yield _Copy(entry, part[::-1], into.T) if tensor.transposed else _Copy(entry, part, into)
         rows_before += run.rows
 
 

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from megatron_ext.corpus.reader import Corpus
 from megatron_ext.corpus.sidecar import TokenizerRecord
+from megatron_ext.corpus.tokenizers import same_ids
 from megatron_ext.errors import ConfigError, CorpusError
 from megatron_ext.files import StrPath, read_text
 from megatron_ext.preprocess.tokenize import files as tokenizer_files
@@ -21,14 +22,15 @@ from megatron_ext.runfolder.manifest import Origin
 from megatron_ext.weights import configs
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 COMPANIONS = (
     *tokenizer_files.MAIN_FILES,
     *(name for name in tokenizer_files.SETTINGS if name != CONFIG),
     "merges.txt",
-    "chat_template.jinja",
-    "generation_config.json",
+    *tokenizer_files.CHAT_TEMPLATES.values(),
+    GENERATION_CONFIG,
 )
 """The small files that go with a model."""
 
@@ -102,11 +104,8 @@ def small_files(name: str, revision: str | None) -> Path:
         return Path(name).expanduser().absolute()
     if not _HUB_NAME.fullmatch(name) or os.path.exists(name):
         raise ConfigError(f"there is no model folder at {name}.")
-    import huggingface_hub
-
     with _explaining_the_hub(name, revision):
-        wanted = [CONFIG, INDEX, *COMPANIONS]
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=wanted))
+        return tokenizer_files.snapshot(name, [CONFIG, INDEX, *COMPANIONS], revision)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -127,11 +126,6 @@ def check_tokenizer(of_model: TokenizerRecord | None, corpora: Iterable[Corpus])
                 f"{corpus.prefix} was made with the tokenizer {corpus.tokenizer['name']}, and the model has "
                 f"{of_model['name']}. Preprocess it with --tokenizer {of_model['name']}."
             )
-
-
-def same_ids(first: TokenizerRecord, second: TokenizerRecord) -> bool:
-    """Whether they have one vocabulary, apart from tokens that a folder's settings add to it."""
-    return first["digest"] in (second["digest"], second.get("extends")) or first.get("extends") == second["digest"]
 
 
 def _is_folder(name: str) -> bool:

@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import Any, Self
 
 import msgspec
+import torch
 from msgspec import UNSET
 
 from megatron_ext.corpus.sidecar import TokenizerRecord
 from megatron_ext.data.description import BlendDescription
 from megatron_ext.data.masks import Masks
 from megatron_ext.distcp import table_of_contents
+from megatron_ext.distcp.stored import StoredTensors
 from megatron_ext.errors import ConfigError, ResumeError
 from megatron_ext.files import StrPath
 from megatron_ext.messages import get_logger
 from megatron_ext.runfolder.architecture import PLAIN, Architecture
-from megatron_ext.runfolder.folder import RunFolder
+from megatron_ext.runfolder.folder import RunFolder, is_timed
 from megatron_ext.runfolder.manifest import Manifest
 
 _POSITIONS = "embedding.position_embeddings.weight"
@@ -66,6 +68,18 @@ class SavedModel:
         switches: dict[str, Any] = {name: bool(stock.flags.get(name)) for name in names}
         masks = Masks(**switches)
         return cls(path, stock.architecture, stock.flags["seq_length"], masks, None, None)
+
+    def check_not_diverged(self) -> None:
+        """By what its run knew when it saved."""
+        if self.manifest and self.manifest.has_diverged():
+            raise ResumeError(diverged_message(self.path, self.manifest))
+
+    def check_finite(self) -> None:
+        """The same, and then by reading each stored box of the weights."""
+        self.check_not_diverged()
+        stored = StoredTensors.open(self.path)
+        if not all(is_finite(box) for name in stored.weight_names() for box in stored.boxes(name)):
+            raise ResumeError(diverged_message(self.path, self.manifest))
 
     def has_latent_attention(self) -> bool:
         """The settings do not tell: it is the default of the configuration's class that such a model has."""
@@ -129,8 +143,28 @@ class SavedModel:
         return implied
 
 
+def is_finite(values: torch.Tensor) -> bool:
+    """In one pass, and without a copy: NaN shows in both ends."""
+    return not values.numel() or bool(torch.stack(values.aminmax()).isfinite().all())
+
+
+def diverged_message(checkpoint: Path, manifest: Manifest | None) -> str:
+    """It names the last healthy checkpoint of the same run, if there is one."""
+    finding = f"{checkpoint} has diverged: its weights, or the loss that they give, are not finite."
+    if manifest is None:
+        return f"{finding} Take an earlier checkpoint."
+    healthy_step = manifest.health.healthy_step if manifest.health else manifest.step
+    healthy = RunFolder(checkpoint.parent.parent).newest_up_to(min(healthy_step, manifest.step - 1))
+    if healthy is None:
+        return f"{finding} No checkpoint beside it is from before the trouble."
+    return f"{finding} The last healthy one is {healthy}. Name that in its place."
+
+
 def find_checkpoints(run: StrPath, step: int | None = None, count: int = 1) -> list[Path]:
-    """The newest `count` checkpoints of a run, or those up to `step`, newest first. `run` may be one checkpoint."""
+    """The newest `count` checkpoints of a run, or those up to `step`, newest first. `run` may be one checkpoint.
+
+    Only the first may be one that the user has not asked for: a timed one, or that of step 1, which roll-backs add.
+    """
     folder = RunFolder(run)
     if folder.is_one_checkpoint():
         by_step = {Manifest.read(folder.path).step: folder.path}
@@ -140,7 +174,8 @@ def find_checkpoints(run: StrPath, step: int | None = None, count: int = 1) -> l
         raise ResumeError(f"there is no checkpoint in {folder.path}.")
     if step is not None and step not in by_step:
         raise ResumeError(f"{folder.path} has no checkpoint of step {step}, only of {sorted(by_step)!r:.300}.")
-    paths = [path for saved, path in by_step.items() if step is None or saved <= step]
+    newest, *older = [(saved, path) for saved, path in by_step.items() if step is None or saved <= step]
+    paths = [newest[1], *(path for saved, path in older if not is_timed(path) and (saved != 1 or 2 in by_step))]
     if len(paths) < count:
         raise ResumeError(f"{count} checkpoints are asked for, and {folder.path} has {len(paths)} up to that step.")
     return paths[:count]

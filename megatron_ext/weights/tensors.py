@@ -8,6 +8,9 @@ from typing import NamedTuple, cast
 from megatron_ext.runfolder.architecture import Architecture
 from megatron_ext.weights.families import Family, Module
 
+ZEROS = "zeros"
+"""In place of a key: the tensor has no counterpart in Megatron's model, and is all zeros."""
+
 
 class Run(NamedTuple):
     """Consecutive rows: where they begin in Megatron's matrix, and how many they are."""
@@ -22,7 +25,7 @@ class Tensor:
 
     Attributes:
         name: Its name there.
-        key: The name of the checkpoint's tensor that holds it.
+        key: The name of the checkpoint's tensor that holds it, or `ZEROS`.
         index: Its layer and its expert, as far as it has them. These are the first axes of that tensor.
         runs: Its rows, in its own order.
         row_shape: That of one row. A vector's is empty.
@@ -59,6 +62,8 @@ def tensors_of(family: Family, model: Architecture) -> list[Tensor]:
             tensors.append(Tensor(f"{name}.weight", f"{module.prefix}weight", index, runs, row_shape, transposed))
             if _has_bias(module, model):
                 tensors.append(Tensor(f"{name}.bias", f"{module.prefix}bias", index, runs, (), False))
+            elif module.kind == "projection" and family.has_spare_bias and model.add_qkv_bias:
+                tensors.append(Tensor(f"{name}.bias", ZEROS, index, runs, (), False))
     return sorted(tensors, key=lambda tensor: tensor.index)
 
 

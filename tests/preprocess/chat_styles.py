@@ -1,5 +1,7 @@
 """Chat templates of our own, each with the habits of one family's. All their tags are special tokens but <think>."""
 
+# ruff: noqa: E501
+
 from typing import NamedTuple
 
 

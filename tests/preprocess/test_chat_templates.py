@@ -1,4 +1,4 @@
-"""A chat is trained as its template renders it: the loss is on what the assistant would generate, and nothing is lost."""
+"""A chat is trained as its template renders it: the loss is on what the assistant generates, and nothing is lost."""
 
 import itertools
 import json

@@ -121,7 +121,7 @@ def test_leaving_the_loop_finishes_the_save_in_flight(corpus):
 
 def test_a_disk_that_never_answers_is_no_hang(corpus):
     def run():
-        from megatron_ext.train import background
+        from megatron_ext import background
 
         background.STALL_MINUTES = 0
         before_syncing(2, threading.Event().wait)

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from megatron.core.optimizer import MegatronOptimizer
 
+from megatron_ext.background import Task
 from megatron_ext.distcp import table_of_contents
 from megatron_ext.distcp.pieces import Piece
 from megatron_ext.distcp.stored import StoredTensors
@@ -46,6 +47,12 @@ class TensorReader:
     def load_weights(self, chunks: list[Chunk]) -> None:
         fill_weights(chunks, self.fill)
 
+    def check_all_used(self, chunks: list[Chunk]) -> None:
+        """Refuse a checkpoint with weights that the model has no place for, as it would compute another function."""
+        own = {self._stored.stored_name(piece.key) for chunk in chunks for piece in state_of_chunk(chunk).pieces}
+        if unused := self._stored.weight_names().difference(*self._world.gather_objects(own)):
+            raise ResumeError(f"{self._stored.folder} holds {min(unused)}, for which the model has no place.")
+
     def load_optimizer(self, optimizer: MegatronOptimizer, chunks: list[Chunk], counters: OptimizerCounters) -> None:
         """From a state that is stored weight by weight, as ours always is."""
         active = optimizer_state.active_members(optimizer)
@@ -72,8 +79,7 @@ class TensorReader:
         """Read the pieces' values. Nothing is read unless the checkpoint has all that every rank wants."""
         with self._world.together():
             reads = self._stored.locate(pieces)
-        with self._world.together():
-            self._stored.read(reads)
+        Task(self._world, lambda task: self._stored.read(reads, task.beat)).result()
 
     def _load_states(
         self, active: list[MegatronOptimizer], states: list[LiveState], counters: OptimizerCounters

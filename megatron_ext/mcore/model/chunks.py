@@ -52,6 +52,18 @@ def check_wrapped(chunks: list[Chunk]) -> None:
     for chunk in chunks:
         if not hasattr(unwrap(chunk), "config"):
             unwrap(chunk).config = chunk.config
+        check_all_reduced(chunk)
+
+
+def check_all_reduced(chunk: Chunk) -> None:
+    """The wrapper averages the gradients of only those parameters that were trainable when it was made."""
+    if isinstance(chunk, DistributedDataParallel):
+        for name, parameter in unwrap(chunk).named_parameters():
+            if parameter.requires_grad and parameter not in chunk.param_to_bucket_group:
+                raise ConfigError(
+                    f"the parameter {name} was added or unfrozen after the model was wrapped in "
+                    "DistributedDataParallel, so its replicas would drift apart. Wrap the model once it is complete."
+                )
 
 
 def set_training(chunks: list[Chunk], training: bool) -> None:

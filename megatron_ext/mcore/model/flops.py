@@ -8,7 +8,9 @@ from megatron_ext.mcore.model.chunks import Chunk, unwrap
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first entry whose words are all in a device's name counts.
 _PEAK_TFLOPS = {
+    "GB300": 2500,
     "GB200": 2500,
+    "B300": 2250,
     "B200": 2250,
     "H100 PCIe": 756,
     "H100 NVL": 835,
@@ -23,7 +25,7 @@ _PEAK_TFLOPS = {
 }
 
 
-def flops_per_token(chunk: Chunk, seq_length: int) -> float | None:
+def flops_per_token(chunk: Chunk, seq_length: float) -> float | None:
     """Forward and backward are 3 x 2 for each multiply-add, and causal attention counts half. None for other models."""
     model = unwrap(chunk)
     if not isinstance(model, GPTModel):
@@ -54,7 +56,7 @@ def _layers_with_experts(config: TransformerConfig) -> list[bool]:
     return list(map(bool, config.moe_layer_freq))
 
 
-def _attention(config: TransformerConfig, seq_length: int) -> float:
+def _attention(config: TransformerConfig, seq_length: float) -> float:
     width = config.hidden_size
     heads = config.num_attention_heads
     if config.multi_latent_attention:

@@ -37,7 +37,7 @@ def build_gpt(
     hidden_size: int,
     num_attention_heads: int,
     position_embedding_type: Positions = "learned_absolute",
-    rotary_base: int = 10000,
+    rotary_base: float = 10000,
     rotary_percent: float = 1.0,
     rope_scaling_factor: float | None = None,
     swiglu: bool = False,
@@ -177,7 +177,7 @@ def _mask_padding(
 
 
 def _check_rope(
-    config: TransformerConfig, positions: Positions, base: int, percent: float, scaling: float | None
+    config: TransformerConfig, positions: Positions, base: float, percent: float, scaling: float | None
 ) -> None:
     arguments.check_numbers(
         {"rotary_base": base, "rotary_percent": percent, "rope_scaling_factor": scaling}, _ROPE_RANGES

@@ -85,6 +85,15 @@ class LRSchedule:
             raise ConfigError(f"the warm-up ({warmup} samples) must end before the decay does ({decay} samples).")
         return Horizons(warmup, decay, self._wsd_samples(plan, decay))
 
+    def check_wsd(self, plan: Plan) -> None:
+        """Refuse a decay that begins within the warm-up, after which the rate would drop at once."""
+        warmup, decay, length = self.horizons(plan)
+        if length is not None and decay - length < warmup:
+            raise ConfigError(
+                f"the WSD decay would begin at sample {decay - length}, before the warm-up ends at {warmup}. Shorten "
+                "one of the two."
+            )
+
     def _wsd_samples(self, plan: Plan, decay_end: int) -> int | None:
         if not self.wsd_decay:
             return None

@@ -14,7 +14,7 @@ from megatron_ext.errors import ConfigError
 from megatron_ext.mcore.model.chunks import as_list, check_wrapped, named_parameters, unwrap
 from megatron_ext.mcore.optim import fused, main_weights, settings
 from megatron_ext.mcore.runtime import backend, groups
-from megatron_ext.step.policy import DEFAULT_NAME, StepPolicy, Update
+from megatron_ext.step.policy import DEFAULT_NAME, SkipReason, StepPolicy, Update
 
 
 def build_optimizer(
@@ -182,12 +182,12 @@ def update(
     norms: Sequence[float],
     gradient_factor: float = 1.0,
     *,
-    rolled_back: bool = False,
+    skip: SkipReason | None = None,
 ) -> tuple[dict[str, Update], dict[str, float]]:
     """Clip and step as each policy decides, given the norms from `measure` on which all ranks have agreed.
 
-    The gradients count as multiplied by `gradient_factor`. With `rolled_back`, the step is skipped, and the policies do
-    not hear of it.
+    The gradients count as multiplied by `gradient_factor`. With `skip`, the step is skipped for that reason, and the
+    policies do not hear of it.
 
     Returns:
         What became of each optimizer's step, and the metrics that their settings ask for.
@@ -198,7 +198,7 @@ def update(
     updates = {}
     for name, norm in zip(optimizers, norms, strict=True):
         norm *= gradient_factor
-        updates[name] = Update(norm, "rolled-back", 1.0) if rolled_back else policies[name].decide(norm, step)
+        updates[name] = Update(norm, skip, 1.0) if skip else policies[name].decide(norm, step)
     for name, optimizer in optimizers.items():
         if not updates[name].skipped:
             for member in members(optimizer):

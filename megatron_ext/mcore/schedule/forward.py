@@ -45,6 +45,8 @@ def gpt_forward_step(
                 "under context parallelism, multi-token prediction would reach past the ends of packed documents. "
                 "Go without one of the three: --context-parallel-size, --mtp-num-layers or --reset-attention-mask."
             )
+    if config.num_moe_experts and "padding_mask" in batch:  # or the routers would balance the padding too
+        targets["padding_mask"] = batch["padding_mask"]
     if "cu_seqlens" in batch and config.context_parallel_size == 1:
         output = _run_packed(model, batch, targets)
     else:

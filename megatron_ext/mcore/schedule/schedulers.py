@@ -8,7 +8,7 @@ masks differ; `normalization` explains the cure.
 Losses and metrics add up on the device. The host waits for them once, at the end of the step.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeAlias
@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 from megatron_ext.errors import ConfigError, whole
 from megatron_ext.kernels import fp8
 from megatron_ext.mcore.model import own
-from megatron_ext.mcore.model.chunks import as_list, is_wrapped, unwrap
+from megatron_ext.mcore.model.chunks import as_list, check_all_reduced, is_wrapped, unwrap
 from megatron_ext.mcore.schedule import calculator, moe, prediction
 from megatron_ext.mcore.schedule.forward import ForwardStep, gpt_forward_step
 from megatron_ext.mcore.schedule.loss_result import (
@@ -52,6 +52,9 @@ from megatron_ext.step.metric_sums import MetricSums, WeightedSum
 MicrobatchHook: TypeAlias = Callable[[torch.Tensor, torch.Tensor | None], None]
 
 
+_SPAN = " attention span"  # among the sums of a step, where no name of a metric starts with a space
+
+
 @dataclass(frozen=True)
 class StepOutput:
     """The result of `forward_backward_step`. `loss`, `tokens` and `metrics` are the same on all ranks.
@@ -66,6 +69,7 @@ class StepOutput:
         samples: With `by_sample`: [2, global batch size], each sample's summed loss and then its tokens. It is all
             zeros if microbatches have several samples, and the forward step does not put out each token's loss.
         gradient_factor: What the gradients must still be multiplied by. It is 1 unless `scale_gradients` is False.
+        attention_span: With packed rows, the length of the document that a token lies in, on average.
     """
 
     loss: float | None
@@ -75,6 +79,7 @@ class StepOutput:
     labels: list[torch.Tensor | None]
     samples: NDArray[np.float64] | None = None
     gradient_factor: float = 1.0
+    attention_span: float | None = None
 
 
 @dataclass(kw_only=True)
@@ -120,6 +125,7 @@ class Scheduler:
         self._check_settings()
         for chunk in self.chunks:
             own.complete(chunk, world.layout.pipeline)
+            check_all_reduced(chunk)
             if forward_step is None:
                 own.check_takes_gpt_arguments(chunk)
         self.config: TransformerConfig = unwrap(self.chunks[0]).config
@@ -234,9 +240,10 @@ class Scheduler:
         loss = None
         if return_loss:
             loss = summed_loss.mean
+        span = totals.pop(_SPAN).mean if _SPAN in totals else None
         metrics = {name: total.mean for name, total in totals.items()}
         samples = np.reshape(self._sums.passengers, (2, -1)) if by_sample else None
-        return StepOutput(loss, tokens, metrics, step.outputs, step.labels, samples, factor)
+        return StepOutput(loss, tokens, metrics, step.outputs, step.labels, samples, factor, span)
 
     def _checked_count(self, num_microbatches: int | None) -> int:
         """The given number of microbatches or else the calculator's, provided that the layout can run it."""
@@ -334,6 +341,9 @@ class Scheduler:
         zero_gradient_if_empty(output, result)
         if self._reports_loss:
             record_loss(self._sums, result)
+            if isinstance(batch, Mapping) and "cu_seqlens" in batch and batch["cu_seqlens"].is_cpu:
+                lengths = batch["cu_seqlens"].diff().long()
+                self._sums.add(_SPAN, int(lengths.square().sum()), int(lengths.sum()))
             if step.samples:
                 step.samples.add(output, batch, result)
         return step.normalizer.normalize(result)

@@ -4,14 +4,11 @@ import os
 from argparse import Namespace
 
 from megatron_ext.errors import ResumeError
-from megatron_ext.messages import get_logger
 from megatron_ext.runfolder.folder import RunFolder
-
-log = get_logger(__name__)
 
 
 def check(args: Namespace) -> None:
-    """Refuse a Trainer's folder, and a fine-tuning run without weights. Call it before Megatron looks at the flags."""
+    """Refuse a Trainer's folder, and a --load without weights. Call it before Megatron looks at the flags."""
     for name in ("load", "pretrained_checkpoint", "save"):
         path = getattr(args, name, None)
         if not _is_local(path):
@@ -38,8 +35,11 @@ def _check_start_without_checkpoint(args: Namespace) -> None:
     if args.finetune:
         raise ResumeError(f"--finetune needs weights, and --load {args.load} has no checkpoint of Megatron's.")
     is_first_job = args.save and os.path.realpath(args.save) == os.path.realpath(args.load)
-    if not is_first_job and os.environ.get("RANK", "0") == "0":
-        log.warning(f"--load {args.load} has no checkpoint of Megatron's, so the run begins from random weights.")
+    if not is_first_job:
+        raise ResumeError(
+            f"--load {args.load} has no checkpoint of Megatron's, so the run would begin from random weights. Mend "
+            "the path; or, for a new run, leave --load out or give it the folder of --save."
+        )
 
 
 def _is_a_trainers(folder: RunFolder) -> bool:

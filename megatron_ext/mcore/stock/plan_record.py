@@ -22,6 +22,7 @@ def check_and_record(plan: Plan, settings: Settings, allow_change: bool) -> Plan
     if settings.checkpoint.save and dist.get_rank() == 0:
         RunFolder(settings.checkpoint.save).write_history(history)
     if dist.get_rank() == 0:
+        plan.warn_of_cut_conversations()
         for repeat in plan.repeats(settings.consumed_samples):
             get_logger(__name__).warning(repeat)
     return plan

@@ -4,6 +4,7 @@ import codecs
 import json
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,50 +40,38 @@ def _download(name: str) -> Path:
     """The folder in which Hugging Face's cache has the tokenizer's files."""
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or name.endswith((".json", ".model", ".txt")):
         raise ConfigError(f"there is no tokenizer file or folder at {name}.")
-    from tqdm import tqdm
-
-    monitor_interval = tqdm.monitor_interval
-    tqdm.monitor_interval = 0  # that thread would keep the workers from forking
     try:
-        return _snapshot(name, [*MAIN_FILES, *SETTINGS, *CHAT_TEMPLATES.values(), "merges.txt"])
+        return snapshot(name, [*MAIN_FILES, *SETTINGS, *CHAT_TEMPLATES.values(), "merges.txt"])
     except Exception as error:
-        cached = getattr(error, "snapshot_path", None)  # the hub is out of reach, and the cache has only some files
-        if cached and Path(cached, "tokenizer.json").is_file():
-            _check_settings_are_cached(name)
-            return Path(cached)
         reason = str(error).strip().partition("\n")[0]
         raise ConfigError(
             f"the tokenizer {name!r} is no file or folder, and the hub did not give it: {reason}"
         ) from None
-    finally:
-        tqdm.monitor_interval = monitor_interval
 
 
-def _snapshot(name: str, files: list[str], *, local_files_only: bool = False) -> Path:
-    """Without the progress bars that the hub's library shows even for files that it has already."""
+def snapshot(name: str, files: list[str], revision: str | None = None) -> Path:
+    """The cache's folder with those of `files` that the hub has. Offline, a tokenizer.json is vocabulary enough."""
     import huggingface_hub
     from tqdm.auto import tqdm
 
     class NoBar(tqdm):  # type: ignore[type-arg]
+        """The hub's library shows bars even for files that it has already."""
+
+        monitor_interval = 0  # that thread would keep the workers from forking
+
         def __init__(self, *args: Any, **options: Any) -> None:
             options["disable"] = True
             super().__init__(*args, **options)
 
-    return Path(
-        huggingface_hub.snapshot_download(
-            name, allow_patterns=files, local_files_only=local_files_only, tqdm_class=NoBar
-        )
-    )
-
-
-def _check_settings_are_cached(name: str) -> None:
+    fetch = partial(huggingface_hub.snapshot_download, name, revision=revision, tqdm_class=NoBar)
     try:
-        _snapshot(name, [*SETTINGS, *CHAT_TEMPLATES.values()], local_files_only=True)
+        return Path(fetch(allow_patterns=files))
     except OSError as error:
-        raise ConfigError(
-            f"the hub is out of reach, and its cache lacks settings of the tokenizer {name}, which may change its ids: "
-            f"{error} Fetch them, or name the folder in the cache."
-        ) from None
+        cached = getattr(error, "snapshot_path", None)
+        if not cached or not Path(cached, MAIN_FILES[0]).is_file():
+            raise
+    needed = [each for each in files if each not in (*MAIN_FILES, "merges.txt")]
+    return Path(fetch(allow_patterns=needed, local_files_only=True))
 
 
 def read_bytes(path: Path) -> bytes:

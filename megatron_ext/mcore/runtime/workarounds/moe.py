@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core.models.gpt import GPTModel
 from megatron.core.pipeline_parallel import schedules
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils, router
@@ -100,6 +101,30 @@ def per_token_sequence_loss() -> None:
             scores = scores.view_as(scores)  # the other losses share the tensor, and the logged value is right
             scores.register_hook(lambda gradient: gradient * rows)
         return original(self, weights, scores, chosen, seq_length, rows, **kwargs)
+
+
+@up_to(0, 21)
+def padding_mask_of_later_stages() -> None:
+    """Under sequence parallelism, only the first pipeline stage gives its routers their share of the padding mask."""
+
+    @wrap(GPTModel, "_preprocess")
+    def share_out(original: Callable[..., T], self: GPTModel, *args: Any, **kwargs: Any) -> T:
+        if kwargs.get("padding_mask") is not None and self.config.sequence_parallel and not self.pre_process:
+            kwargs["padding_mask"] = kwargs["padding_mask"].chunk(self.tp_group.size(), 1)[self.tp_group.rank()]
+        return original(self, *args, **kwargs)
+
+
+@up_to(0, 20)
+def expert_bias_with_padding() -> None:
+    """With a padding mask, the counts for the expert bias fail, or take the mask for one of experts."""
+
+    @wrap(TopKRouter, "_apply_expert_bias")
+    def without_padding(
+        original: Callable[..., None], self: TopKRouter, chosen: torch.Tensor, padding_mask: torch.Tensor | None = None
+    ) -> None:
+        if padding_mask is not None and self.enable_expert_bias:
+            chosen = chosen & ~padding_mask[:, None]
+        original(self, chosen)
 
 
 @up_to(0, 21)
