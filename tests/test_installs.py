@@ -6,6 +6,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+import pytest
 from packaging.requirements import Requirement
 
 from megatron_ext import installs
@@ -118,10 +119,22 @@ def test_a_containers_torch_and_triton_satisfy_us():
     """NVIDIA's has a pre-release of torch, and its triton is the distribution pytorch-triton."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     required = {each.name: each for each in map(Requirement, project["dependencies"])}
-    assert "triton" not in required and required["torch"].specifier.contains("2.9.0a0+145a3a7", prereleases=True)
+    assert required["torch"].specifier.contains("2.9.0a0+145a3a7", prereleases=True)
     assert [Requirement(each).extras for each in project["optional-dependencies"]["te"]] == [{"pytorch"}]
     result = python("import sys; sys.modules['triton'] = None; import megatron_ext as mx; mx.Trainer, mx.build_gpt")
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("container", [{}, {"NVIDIA_PYTORCH_VERSION": "25.06"}])
+def test_the_install_brings_triton_for_megatron_unless_a_container_has_its_own(container):
+    for name in ("pyproject.toml", "setup.py", "README.md", "megatron_ext/__init__.py"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_bytes((ROOT / name).read_bytes())
+    build = "from setuptools import build_meta; build_meta.prepare_metadata_for_build_wheel('.')"
+    outside = {name: value for name, value in os.environ.items() if name != "NVIDIA_PYTORCH_VERSION"}
+    subprocess.run([sys.executable, "-c", build], env=outside | container, check=True, capture_output=True)
+    metadata = next(Path().glob("*.dist-info/METADATA")).read_text()
+    assert "Requires-Dist: torch" in metadata and ("Requires-Dist: triton" in metadata) != bool(container)
 
 
 def test_doctor_on_a_sound_install():

@@ -22,6 +22,8 @@ Directives: TypeAlias = Mapping[str, str | None]
 UNSAVED = ".unsaved"
 """`launch` leaves a file of this name among its logs if it ended without a checkpoint."""
 
+_MERE_DEFAULTS = {"output", "open-mode", "exclusive", "mem", "requeue"}
+
 # Since Slurm 22.05, srun takes the CPUs of its task from SRUN_CPUS_PER_TASK, and no longer from the allocation.
 _TRAINING = """\
 [ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
@@ -209,10 +211,12 @@ def _single_task(allocation: Allocation, words: list[str]) -> str:
     return f'{allocation.srun()} --cpus-per-task="$SLURM_CPUS_ON_NODE" {command}'
 
 
-def _overruling(script: str) -> list[str]:
-    """Its directives as flags, which beat variables such as SBATCH_ACCOUNT. Those beat the script's own lines."""
+def _overruling(script: str, allocation: Allocation) -> list[str]:
+    """Its directives as flags, since variables such as SBATCH_ACCOUNT beat its lines. They may beat our defaults."""
     header = itertools.takewhile(lambda line: line.startswith("#"), script.split("\n"))
-    return [word for line in header if line.startswith("#SBATCH ") for word in shlex.split(line)[1:]]
+    flags = [shlex.split(line)[1] for line in header if line.startswith("#SBATCH ")]
+    ours = _MERE_DEFAULTS - allocation.options.keys()
+    return [flag for flag in flags if flag.removeprefix("--").partition("=")[0] not in ours]
 
 
 def submit(script: str, allocation: Allocation) -> str:
@@ -224,7 +228,10 @@ def submit(script: str, allocation: Allocation) -> str:
     for folder in (allocation.logs, *(mount.target for mount in allocation.mounts if mount.is_output)):
         folder.mkdir(parents=True, exist_ok=True)
     result = subprocess.run(
-        ["sbatch", "--parsable", *_overruling(script)], input=os.fsencode(script), capture_output=True, check=False
+        ["sbatch", "--parsable", *_overruling(script, allocation)],
+        input=os.fsencode(script),
+        capture_output=True,
+        check=False,
     )
     job = result.stdout.decode().strip().partition(";")[0]  # it prints "JOB" or "JOB;CLUSTER"
     if not job.isdigit():

@@ -76,6 +76,18 @@ def test_the_batch_script_has_every_option():
     assert "srun --container-image=i.sqsh" in script
 
 
+def test_the_users_flags_and_our_signal_beat_sbatchs_variables(monkeypatch):
+    Path("s.py").touch()
+    Path("sbatch").write_text('#!/bin/sh\nprintf "%s\\n" "$@" > flags\necho 7\n')
+    Path("sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path().absolute()), prepend=":")
+    assert command("launch --slurm --cpu --time 60 --account lab", ["--sbatch", 'comment=a "b"'], "s.py")[0] == 0
+    flags = Path("flags").read_text().splitlines()
+    assert {"--time=60", "--account=lab", "--signal=USR1@300", '--comment=a "b"'} <= set(
+        flags
+    ) and "--mem=0" not in flags
+
+
 def test_the_batch_script_gives_each_node_the_launchers_own_options():
     Path("s.py").touch()
     own = "--cpu --nproc 2 --stock --instant-data --max-restarts 3 --master-port 1234"

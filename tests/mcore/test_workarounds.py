@@ -236,6 +236,18 @@ def balances_alike(ranks, layout, microbatches, options, without):
     expect(error < 1e-5, f"the gradients are off by {error:.2g}")
 
 
+def ignores_padding(ranks, layout, options, without):
+    """As one rank does that has no padding to ignore."""
+    options = {"num_layers": 2, "num_moe_experts": 4, "moe_aux_loss_coeff": 0.5} | options
+    short = [row | {"loss_mask": torch.ones(1, 8)} for row in rows((8,) * 8)]
+    padded = [{key: torch.cat([each, 0 * each], 1) for key, each in row.items()} for row in short]
+    padded = [row | {"padding_mask": torch.arange(16)[None] >= 8} for row in padded]
+    results = run_on_ranks(on_layout, ranks, layout, padded, options, None, without, timeout=40)
+    error = relative_error(results, run_on_ranks(on_layout, 1, mx.Layout(), short, options, None)[0])
+    expect(error < 1e-5, f"the gradients are off by {error:.2g}")
+
+
+EXPERT_BIAS = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
 PER_TOKEN = {"calculate_per_token_loss": True}
 BY_SEQUENCE = {"moe_router_load_balancing_type": "seq_aux_loss"}
 PACKED = [row | {"cu_seqlens": torch.tensor([[0, 16]], dtype=torch.int32)} for row in rows()]
@@ -287,6 +299,10 @@ CASES = {
     "sequence_loss_of_packed_rows": Case(
         partial(balances_alike, 1, mx.Layout(), in_batches(PACKED, 2), BY_SEQUENCE), WrongResult, "gradients"
     ),
+    "padding_mask_of_later_stages": Case(
+        partial(ignores_padding, 4, mx.Layout(tensor=2, pipeline=2, sequence_parallel=True), {}), RuntimeError, "size"
+    ),
+    "expert_bias_with_padding": Case(partial(ignores_padding, 1, mx.Layout(), EXPERT_BIAS), RuntimeError, "size"),
     "prediction_without_te": Case(predicts, TypeError, "is_inference_column_parallel_linear"),
     "latent_attention_without_te": Case(attends_through_latents, TypeError, "QuantizedTensor"),
     "latent_position_key_not_reduced": Case(splits_latent_heads, WrongResult, "gradients"),

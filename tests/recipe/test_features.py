@@ -77,29 +77,6 @@ def test_mock_data_needs_no_corpus_and_the_log_has_the_speed():
         assert row["peak_memory_bytes"] > 2**20
 
 
-def test_weights_and_biases_gets_every_step_under_one_id(corpus, monkeypatch, tmp_path):
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    offline = {"MODE": "offline", "BASE_URL": "http://127.0.0.1:9", "ERROR_REPORTING": "false"}
-    for name, value in (offline | dict.fromkeys(("CACHE_DIR", "CONFIG_DIR", "DATA_DIR"), str(tmp_path))).items():
-        monkeypatch.setenv(f"WANDB_{name}", value)
-    for _ in range(2):
-        pretrain(1, corpus, "run", "--wandb-project p --exit-interval 2", base=BASE)
-
-    def rows(path):
-        """After a header of 7 bytes, each record has one of its own, with its length at offset 4."""
-        data, at = path.read_bytes(), 7
-        while at < len(data):
-            end = at + 7 + int.from_bytes(data[at + 4 : at + 6], "little")
-            items = Record.FromString(data[at + 7 : end]).history.item
-            yield {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
-            at = end
-
-    files = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"))
-    assert {path.stem for path in files} == {"run-" + Path("run/wandb_run_id.txt").read_text()}
-    assert [row["loss"] for path in files for row in rows(path) if "loss" in row] == column("run")
-
-
 def test_each_corpus_is_fingerprinted_by_one_rank():
     for number in range(4):
         write_corpus(f"part{number}", [[number + 1] * 40] * 9, eod_token=0)

@@ -2,7 +2,7 @@
 
 import torch.distributed as dist
 
-from megatron_ext.data.description import MegatronDescription
+from megatron_ext.data.description import MegatronDescription, PlanDescription
 from megatron_ext.errors import ResumeError
 from megatron_ext.mcore.stock.settings import Settings
 from megatron_ext.messages import get_logger
@@ -35,7 +35,12 @@ def _history_with(plan: Plan, settings: Settings, allow_change: bool) -> tuple[P
         return plan, History.begin(description, plan.batch)
     loaded = RunFolder(settings.checkpoint.load)
     if loaded.history_path.exists():
-        resumed, history = loaded.read_history().resumed(plan, consumed, lambda batch: batch, allow_change)
+        past = loaded.read_history()
+        if _shuffle(past.plan) == "tokens" and _shuffle(description) == "documents":  # `pretrain` has handed it back
+            plan = plan.in_other_order()
+        if any(source.packing == "truncate" for source in past.plan.sources()):
+            plan = plan.with_chosen_packing(past.plan.streamed())
+        resumed, history = past.resumed(plan, consumed, lambda batch: batch, allow_change)
         if resumed.batch != plan.batch:
             raise ResumeError("the batch sizes count tokens, and the length has changed. Give the plan all its stages.")
         return resumed, history
@@ -46,6 +51,10 @@ def _history_with(plan: Plan, settings: Settings, allow_change: bool) -> tuple[P
             "adapt."
         )
     return plan, History.begin(description, plan.batch)
+
+
+def _shuffle(plan: PlanDescription) -> str | None:
+    return getattr(plan.sources()[0], "shuffle", None)
 
 
 def check_order_is_megatrons(settings: Settings) -> None:

@@ -70,3 +70,19 @@ def test_any_part_of_a_stored_tensor_is_read_in_blocks(monkeypatch, tmp_path):
                 into = torch.empty(values[part].shape)
                 stored.read(stored.outline[part], into)
                 assert torch.equal(into, values[part].float())
+
+
+def test_one_row_of_a_box_is_read_alone_on_an_older_torch_too(monkeypatch):
+    import os
+
+    from megatron_ext.distcp.data_files import StoredTensor
+
+    box = torch.randn(512, 1024)
+    torch.save(box, "box")
+    monkeypatch.setattr(torch.serialization, "_is_meta_location", lambda _: False, raising=False)  # as before 2.11
+    counts = []
+    monkeypatch.setattr(os, "preadv", lambda *args, read=os.preadv: counts.append(read(*args)) or counts[-1])
+    with open("box", "rb") as file:
+        stored = StoredTensor(file.fileno(), 0, os.path.getsize("box"))
+        stored.read(stored.outline[7], row := torch.empty(1024))
+    assert torch.equal(row, box[7]) and sum(counts) < 20_000

@@ -197,7 +197,7 @@ def test_fp8_stays_within_2_percent_of_bf16(text):
 
 
 def test_fp8_with_tensor_and_sequence_parallelism_and_recomputation(text):
-    base = f"{SMALL} --train-iters 8 --num-experts 2 --moe-layer-freq 2"
+    base = f"{SMALL} --train-iters 8 --lr-warmup-iters 7 --num-experts 2 --moe-layer-freq 2"
     pretrain(1, text, "bf16", base=base)
     flags = "--fp8-format e4m3 --tensor-model-parallel-size 2 --sequence-parallel --recompute-activations"
     pretrain(2, text, "fp8", flags, "--recompute-modules mlp", base=base)
