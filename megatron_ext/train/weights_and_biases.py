@@ -110,4 +110,5 @@ class WeightsAndBiases(Logger):
             log.warning(
                 f"Weights & Biases did not take the run, so `wandb sync` in {self._folder} must send it: {error}"
             )
+            wandb.teardown()  # or its service would take the id for one in use
             return wandb.init(mode="offline", **settings)
