@@ -1,7 +1,6 @@
 """`add_megatron_sampler`: gives a DataLoader over any map-style dataset Megatron's global batches."""
 
 import copy
-import warnings
 from collections.abc import Sequence, Sized
 from typing import Literal, TypeAlias, get_args
 
@@ -39,7 +38,7 @@ def add_megatron_sampler(
     *,
     rampup_batch_size: Sequence[int] | None = None,
     consumed_samples: int = 0,
-    dataloader_type: LoaderType = "single",
+    dataloader_type: LoaderType | None = None,
     dataloader_mode: LoaderMode = "train",
     drop_last: bool | None = None,
     pad_samples_to_global_batch_size: bool = False,
@@ -56,7 +55,8 @@ def add_megatron_sampler(
         rampup_batch_size: Megatron's `[start, increment, samples]`, for a ramp up to `global_batch_size`.
         consumed_samples: Where the first pass begins, counted over all ranks and epochs.
         dataloader_type: "single" serves microbatches in order, for one epoch. "cyclic" shuffles, and each pass is the
-            next epoch. "batch" is like "single", but serves a rank's whole share of a global batch at once.
+            next epoch. "batch" is like "single", but serves a rank's whole share of a global batch at once. The default
+            is "single", but a training loader that shuffles must say which it wants.
         dataloader_mode: "train" drops a last, partial batch by default. "test" and "predict" fill the sampler's
             `served_indices`. "validation" does neither.
         drop_last: Whether to drop an epoch's last, partial batch. If kept, it is spread evenly over the ranks.
@@ -68,13 +68,13 @@ def add_megatron_sampler(
     Returns:
         A new loader of the same class and settings, whose `batch_sampler` is a `MegatronSampler`.
     """
-    one_of("dataloader_type", dataloader_type, get_args(LoaderType))
+    one_of("dataloader_type", "single" if dataloader_type is None else dataloader_type, get_args(LoaderType))
     one_of("dataloader_mode", dataloader_mode, get_args(LoaderMode))
     size = _dataset_size(loader.dataset)
     remainder = _remainder(dataloader_mode, drop_last, pad_samples_to_global_batch_size)
     batch = _batch_schedule(global_batch_size, rampup_batch_size)
     is_cyclic = dataloader_type == "cyclic"
-    _check_replaceable(loader, will_shuffle=is_cyclic)
+    _check_replaceable(loader, may_shuffle=dataloader_type is not None or dataloader_mode != "train")
     rank, world_size = _rank_and_size(rank, world_size)
     shuffle_seed = None
     if is_cyclic:
@@ -133,7 +133,7 @@ def _rank_and_size(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return rank, world_size
 
 
-def _check_replaceable(loader: DataLoader[Sample], will_shuffle: bool) -> None:
+def _check_replaceable(loader: DataLoader[Sample], may_shuffle: bool) -> None:
     """Refuse a loader whose meaning a new sampler would change: one that selects or weighs samples, above all."""
     if not getattr(loader, "in_order", True):
         raise ConfigError("with in_order=False, batches would leave the order that consumed_samples counts.")
@@ -143,8 +143,11 @@ def _check_replaceable(loader: DataLoader[Sample], will_shuffle: bool) -> None:
         raise ConfigError(
             f"the loader's {type(old).__name__} would be lost. Put that choice into its dataset, as a Subset does."
         )
-    if not will_shuffle and (is_plain_shuffle or getattr(old, "shuffle", False)):
-        warnings.warn('the loader shuffles, and its new sampler reads in order; "cyclic" would shuffle.', stacklevel=3)
+    if not may_shuffle and (is_plain_shuffle or getattr(old, "shuffle", False)):
+        raise ConfigError(
+            'the loader shuffles, and its new sampler would read in order. Give dataloader_type="cyclic" to shuffle, '
+            'or "single" to read in order.'
+        )
 
 
 def _current_sampler(loader: DataLoader[Sample]) -> object:

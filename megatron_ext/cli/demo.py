@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_ext.cli import main
-from megatron_ext.files import StrPath
+from megatron_ext.files import StrPath, write_atomically
 from megatron_ext.options import Options, option
 from megatron_ext.preprocess.build import build_corpus
 from megatron_ext.runfolder import metrics
@@ -45,7 +45,8 @@ def make_corpora(folder: StrPath) -> dict[str, str]:
     prefixes = {}
     for name, documents in _standard_library().items():
         file = Path(folder, f"{name}.jsonl")
-        file.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+        if not file.exists():  # a resume needs the corpus that the run began with
+            write_atomically(file, "".join(json.dumps({"text": text}) + "\n" for text in documents))
         (summary,) = build_corpus(file, Path(folder, name), tokenizer="bytes", append_eod=True)
         print(f"{name}: {summary.documents:,} documents, {summary.tokens:,} tokens", flush=True)
         prefixes[name] = summary.prefix

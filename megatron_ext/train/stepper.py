@@ -13,6 +13,7 @@ from megatron_ext.loading.loaders import Loaders
 from megatron_ext.mcore.model import chunks, flops
 from megatron_ext.mcore.optim import optimizer as optimizers
 from megatron_ext.mcore.optim.learning_rate import LearningRate
+from megatron_ext.mcore.runtime import fake
 from megatron_ext.mcore.runtime.groups import seed_step
 from megatron_ext.mcore.schedule.calculator import Calculator
 from megatron_ext.mcore.schedule.schedulers import Scheduler
@@ -90,7 +91,8 @@ class Stepper:
             batch_size = self.calculator.get_current_running_global_batch_size()
             self._notice_other_data(start, batch_size)
             is_spike = bool(output.tokens) and state.health.is_spike(loss, self.spike_margin)
-            skip: SkipReason | None = None if output.tokens else "no-labels"  # or momentum would move the weights
+            has_labels = output.tokens or fake.current  # a rehearsed stage hears nothing from the last one
+            skip: SkipReason | None = None if has_labels else "no-labels"  # or momentum would move the weights
             if self.recovery and self.recovery.skips(step, is_spike):
                 skip = "rolled-back"
             self.is_updating = True

@@ -122,8 +122,10 @@ def test_a_pass_that_is_counted_out_ends_its_epoch_too():
 def test_a_sampler_that_selects_is_not_dropped():
     with pytest.raises(mx.ConfigError, match="SubsetRandomSampler would be lost"):
         mx.add_megatron_sampler(DataLoader(range(9), sampler=torch.utils.data.SubsetRandomSampler(range(4))), 1, 1)
-    with pytest.warns(UserWarning, match="reads in order"):
-        mx.add_megatron_sampler(DataLoader(range(9), shuffle=True), 1, 1)
+    shuffling = DataLoader(range(9), shuffle=True)
+    with pytest.raises(mx.ConfigError, match="would read in order"):
+        mx.add_megatron_sampler(shuffling, 1, 1)
+    assert torch.cat(list(mx.add_megatron_sampler(shuffling, 1, 1, dataloader_type="single"))).tolist() == [*range(9)]
 
 
 def test_a_subclass_of_the_loader_is_kept_and_the_original_is_untouched():

@@ -67,7 +67,7 @@ def test_a_run_has_the_local_losses_and_outlasts_an_outage(bucket, corpus):
 def test_only_what_is_needed_is_fetched_and_plan_counts_the_requests(bucket):
     write_corpus("big", np.random.default_rng(0).integers(1, 99, (2000, 700)))
     url = bucket.put_corpus("big", "big")
-    plan = mx.Plan(mx.GPTDataset(mx.Corpus(url), 2048), mx.BatchSchedule.constant(8), "3 steps")
+    plan = mx.Plan(mx.GPTDataset(mx.Corpus(url), 2048, shuffle="tokens"), mx.BatchSchedule.constant(8), "3 steps")
     plan.take(1)
     bucket.relay.requests, bucket.relay.bytes = [], 0
     plan.take(3)
@@ -125,7 +125,7 @@ def test_preprocess_reads_folders_globs_and_single_objects(bucket):
     bucket.put("raw/d.parquet", table.getvalue())
     bucket.put("raw/README.md", b"notes")
     bucket.put("raw-other/e.jsonl", jsonl(["no"]).encode())
-    job = "preprocess --tokenizer bytes --output-prefix out --workers 2 --input"
+    job = "preprocess --tokenizer bytes --output-prefix out --overwrite --workers 2 --input"
     for name, expected in (
         ("raw/*.jsonl", TEXTS[:30]),
         ("raw/**/c.*", TEXTS[30:60]),

@@ -30,7 +30,7 @@ def test_a_merge_widens_and_converts(dialect):
     write_corpus("a", DOCUMENTS), write_dialect("b", [[[70000, 1]]], dialect)
     write_corpus("whole", [*DOCUMENTS, [70000, 1]], "int32")
     assert command("merge a b --output-prefix m")[0] == 0 and same_pair("m", "whole")
-    status, output = command("merge a b --output-prefix m --dtype uint16")
+    status, output = command("merge a b --output-prefix m --dtype uint16 --overwrite")
     assert status == 2 and "70000 does not fit" in output and same_pair("m", "whole")
 
 

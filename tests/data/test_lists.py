@@ -111,9 +111,9 @@ def test_other_shapes_are_refused(sources, train, cause):
         DataLists.from_paths(DataPaths(per_split_data_args_path="splits.json"))
 
 
-def test_what_may_be_meant_otherwise_is_warned_of():
+def test_what_may_be_meant_otherwise_is_named():
     Path("splits.json").write_text('{"train": "a", "train": "b"}')
-    with pytest.warns(UserWarning, match="'train' 2 times"):
+    with pytest.raises(mx.ConfigError, match="'train' 2 times"):
         DataLists.from_paths(DataPaths(per_split_data_args_path="splits.json"))
     for year in ("2023", "2024"):
         write_corpus(year, [[1, 2]])

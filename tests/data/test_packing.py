@@ -114,9 +114,10 @@ def test_the_loss_of_packed_samples_is_that_of_their_documents_one_by_one(layout
     assert run_on_ranks(packed, 2)[0] == pytest.approx(run_on_ranks(alone, 1)[0], abs=1e-5)
 
 
-def test_a_stream_joins_packed_sources_only_if_it_keeps_its_documents_apart(corpus):
+def test_a_stream_joins_packed_sources_with_both_resets_or_neither(corpus):
     packed = mx.GPTDataset(mx.Corpus(corpus), 16, packing="best-fit")
     apart = mx.GPTDataset(packed.corpus, 16, seed=1, reset_position_ids=True, reset_attention_mask=True)
     assert mx.Blend({"web": apart, "chat": packed}).masks == packed.masks
-    with pytest.raises(mx.ConfigError, match="same masks"):
-        mx.Blend({"web": mx.GPTDataset(packed.corpus, 16), "chat": packed})
+    assert mx.Blend({"web": mx.GPTDataset(packed.corpus, 16, seed=1), "chat": packed}).masks == packed.masks
+    with pytest.raises(mx.ConfigError, match="or neither"):
+        mx.Blend({"web": mx.GPTDataset(packed.corpus, 16, reset_position_ids=True), "chat": packed})

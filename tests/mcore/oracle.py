@@ -79,7 +79,7 @@ def on_layout(layout, samples, options, seq_length=16, without=None, **scheduler
     mine = [{k: v.to(world.device) for k, v in s.items()} for s in samples[world.data_rank :: world.data_size]]
     for _ in range(2):  # the second must not add to the first
         output = scheduler.forward_backward_step(iter(mine))
-    return output.loss, shards(model, lambda parameter: parameter.main_grad), output.metrics
+    return output.loss, shards(model, lambda parameter: getattr(parameter, "main_grad", parameter)), output.metrics
 
 
 def relative_error(results, reference):

@@ -172,8 +172,8 @@ def test_no_folder_leads_to_random_weights_in_silence(capsys, monkeypatch):
         check(load="typo", finetune=True)
     monkeypatch.setenv("HOME", str(Path.cwd()))
     assert check(load="~/new", save="new").load == str(Path("new").absolute()) and not capsys.readouterr().err
-    check(load="typo", save="new")
-    assert "Warning: --load typo has no checkpoint" in capsys.readouterr().err
+    with pytest.raises(mx.ResumeError, match="--load typo has no checkpoint"):
+        check(load="typo", save="new")
 
 
 def test_plan_reads_a_stock_folder_before_its_first_save_and_explains_one_without_a_plan(corpus):

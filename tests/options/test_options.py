@@ -55,7 +55,7 @@ EXPECTED = Example(
     [
         CLEAN,
         CLEAN.replace("\n", "\r\n\r\n"),
-        "# A title\n---\n" + CLEAN + "steps:\nramp: null\n",
+        "# A title\n---\n" + CLEAN + "steps: ~\nramp: null\n",
         CLEAN.replace("num-layers", "Num_Layers").replace("lr:", "--rate:").replace("true", "Yes"),
         CLEAN.replace("[0.5, a b]", "0.5 'a b'").replace("positions: rope", "use-rope: true"),
         CLEAN.replace("[0.5, a b]", "\n  - 0.5\n  - a b").replace(": 4", ': "4"').replace("rope", "RoPE"),

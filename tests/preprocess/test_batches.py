@@ -58,7 +58,7 @@ def test_a_loss_mask_stays_with_its_tokens_over_the_batches_of_a_chunk():
     folder = write_folder({"tokenizer.json": tokenizer_json(), "tokenizer_config.json": {"chat_template": template}})
     (summary,) = mx.build_corpus("in.jsonl", "out", tokenizer=folder, chat=True, workers=1)
     corpus = mx.Corpus(summary.prefix)
-    assert [corpus[n][corpus.loss_mask(n)].tolist() for n in range(len(lengths))] == [[65] * n for n in lengths]
+    assert [corpus[n][corpus.loss_mask(n)].tolist() for n in range(len(lengths))] == [[65] * n + [257] for n in lengths]
 
 
 def test_wrong_ids_late_in_a_chunk_stop_the_job(monkeypatch):

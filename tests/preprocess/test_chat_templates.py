@@ -190,7 +190,9 @@ def test_parquet_gives_the_ids_of_jsonl():
     assert preprocess(None, file="in.parquet") == expected
 
 
-@pytest.mark.parametrize(("given", "read"), itertools.permutations(["reasoning", "thinking", "reasoning_content"], 2))
+@pytest.mark.parametrize(
+    ("given", "read"), [*itertools.permutations(["reasoning", "thinking", "reasoning_content"], 2)]
+)
 def test_reasoning_reaches_the_template_under_any_name(given, read):
     chat = [*turns("q"), {"role": "assistant", "content": "a", given: "hm "}]
     assert trained(chat, PLAIN.replace("<say>{{", f"<say>{{{{ m.{read} }}}}{{{{", 1)) == ["hm a<over>"]

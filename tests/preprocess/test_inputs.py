@@ -224,7 +224,7 @@ def test_jsonl_under_a_text_name_is_not_taken_for_one_document():
     with pytest.raises(mx.ConfigError, match="plain text, which has no keys"):
         build('{"content": "a"}\n', "in.txt", json_keys="content")
     assert build(jsonl(), "in.txt", input_format="jsonl") == TEXTS
-    assert build(None, "in.txt", input_format="text", max_document_bytes=10**13) == [jsonl()]
+    assert build(None, "in.txt", input_format="text", max_document_bytes=10**13, overwrite=True) == [jsonl()]
 
 
 @pytest.mark.filterwarnings("ignore:Not reading")

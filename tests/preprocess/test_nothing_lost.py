@@ -134,7 +134,7 @@ def test_merge_replaces_only_a_corpus_that_is_no_input():
     Path("view.idx").write_bytes(Path("out_text_document.idx").read_bytes())
     assert "both an input and the output" in command("merge view --output-prefix out_text_document")[1]
     assert "Warning" not in command("merge view --output-prefix new")[1]
-    assert "will be replaced" in command("merge view --output-prefix new")[1]
+    assert "is a finished corpus" in command("merge view --output-prefix new")[1]
 
 
 def test_a_failed_rename_loses_no_tokens(monkeypatch):

@@ -55,8 +55,8 @@ def test_a_finished_job_is_not_done_again_unless_something_changed():
     build(jsonl())
     with open("out_text_document.bin") as held:  # so that a new file could not get its inode
         assert build(None) == TEXTS and os.path.samestat(os.fstat(held.fileno()), os.stat(held.name))
-    assert build(jsonl(["new"])) == ["new"]
-    assert build(None, append_eod=True, eod_token=33) == ["new!"]
+    assert build(jsonl(["new"]), overwrite=True) == ["new"]
+    assert build(None, append_eod=True, eod_token=33, overwrite=True) == ["new!"]
     os.remove("out_text_document.bin")
     assert build(None, append_eod=True, eod_token=33) == ["new!"]
 

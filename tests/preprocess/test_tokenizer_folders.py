@@ -33,14 +33,14 @@ ENGINES = ["fastokens", "tokenizers"]
 
 
 def preprocess(texts, *flags, tokenizer="t", prefix="out"):
-    """The documents, and the warnings that are not about the corpus of an earlier call."""
+    """The documents and the warnings."""
     if texts:
         Path("in.jsonl").write_text(jsonl(texts))
     status, output = command(
-        "preprocess --input in.jsonl --workers 1", f"--output-prefix {prefix} --tokenizer {tokenizer}", *flags
+        f"preprocess --input in.jsonl --workers 1 --overwrite --output-prefix {prefix} --tokenizer {tokenizer}", *flags
     )
     assert status == 0, output
-    warnings = [line for line in output.splitlines() if line.startswith("Warning: ") and "be replaced" not in line]
+    warnings = [line for line in output.splitlines() if line.startswith("Warning: ")]
     return [each.tolist() for each in mx.Corpus(f"{prefix}_text_document")], warnings
 
 

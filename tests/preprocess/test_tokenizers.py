@@ -132,7 +132,7 @@ def test_a_folder_without_tokenizer_json_must_be_gpt2s():
     shutil.copytree(folder(GPT2), "t", ignore=shutil.ignore_patterns("tokenizer.json"))
     assert ids("t") == reference(GPT2)
     Path("t/tokenizer_config.json").write_text('{"add_bos_token": true}')
-    assert ids("t") == [[50256, *each] for each in reference(GPT2)]
+    assert ids("t", "started") == [[50256, *each] for each in reference(GPT2)]
     Path("t/tokenizer_config.json").write_text('{"tokenizer_class": "Qwen2Tokenizer"}')
     with pytest.raises(mx.ConfigError, match="not GPT-2's .Qwen2Tokenizer"):
         ids("t")

@@ -34,6 +34,7 @@ CASES = {
     "data_path": ("", "b"),
     "data_args_path": ("", "list.txt"),
     "per_split_data_args_path": ("", "lists.json"),
+    "shuffle": ("", "none"),
     "split": ("", "80,10,10"),
     "train_data_path": ("", "b"),
     "valid_data_path": (APART, "b"),

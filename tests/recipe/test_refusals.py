@@ -19,7 +19,7 @@ from tests.helpers import RAMP, TINY, command, pretrain
         ("--use-flash-atn", "did you mean --use-flash-attn"),
         ("--seq-length 99999", "too few for one sample"),
         ("--norm-epsilon -1", "--norm-epsilon must be a number of at least 0"),
-        ("--rotary-base 0", "--rotary-base must be a whole number of at least 1"),
+        ("--rotary-base 0", "--rotary-base must be a number above 0"),
         ("--init-method-std nan", "--init-method-std must be a number"),
         ("--lr inf", "--lr must be a number"),
         ("--kv-channels 0", "--kv-channels must be a whole number from 1"),

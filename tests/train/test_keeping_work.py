@@ -2,6 +2,7 @@
 
 import os
 import re
+import re
 import shutil
 import signal
 from contextlib import redirect_stderr
@@ -129,7 +130,7 @@ def test_pruning_a_link_spares_its_target(corpus):
     assert Path("archived/manifest.json").exists()
 
 
-def test_all_ranks_hear_that_pruning_failed(corpus):
+def test_a_checkpoint_that_cannot_be_deleted_is_named_and_training_continues(corpus):
     def refuse(path):
         raise PermissionError(13, "Permission denied", "__0_0.distcp")
 
@@ -137,11 +138,10 @@ def test_all_ranks_hear_that_pruning_failed(corpus):
         shutil.rmtree = refuse
 
     def run():
-        with pytest.raises(mx.TrainingError, match=r"could not be deleted.*step_00000001.*__0_0.distcp"):
-            run_to_end(make_trainer(corpus, save_interval=1, keep_checkpoints=1), break_deleting)
+        return run_to_end(make_trainer(corpus, save_interval=1, keep_checkpoints=1), break_deleting)
 
-    run_on_ranks(run, 2)
-    assert "2" in checkpoints()
+    assert re.search("could not be deleted.*step_00000001.*__0_0.distcp", run_on_ranks(run, 2)[0])
+    assert "4" in checkpoints()
 
 
 FULL_DISK = """

@@ -69,8 +69,8 @@ def test_the_second_stage_may_be_given_afterwards(data, unbroken, later):
 
 
 @pytest.mark.parametrize("later", ["--seq-length-schedule 0:16 512:32", "--seq-length 32"])
-def test_a_run_in_the_default_order_keeps_it_and_is_told_what_repeats(data, later):
-    pretrain(1, data, "run", "--exit-interval 6", base=JOB)
+def test_a_run_in_the_order_of_documents_keeps_it_and_is_told_what_repeats(data, later):
+    pretrain(1, data, "run", "--exit-interval 6 --shuffle documents", base=JOB)
     before = command("trace run --step 5")[1]
     output = pretrain(1, data, "run", later, base=JOB)
     assert "Warning: the change to 32 tokens at step 7 will repeat" in output and "% of a" in output

@@ -53,7 +53,7 @@ def test_a_sources_loss_is_that_of_its_samples_or_is_left_out(corpus, size, fact
             output, loss_func = gpt_forward_step(batches, model)
             return output, lambda losses: loss_func(factor * losses)
 
-        sources = {"web": mx.GPTDataset(mx.Corpus(corpus), 16), "chat": mx.GPTDataset(chat, 16)}
+        sources = {"web": mx.GPTDataset(mx.Corpus(corpus), 16), "chat": mx.GPTDataset(chat, 16, packing="stream")}
         plan = mx.Plan(mx.Blend(sources, {"web": 1, "chat": 1}), mx.BatchSchedule.constant(4), "1 steps")
         world = mx.initialize(mx.Layout(size))
         model = mx.build_gpt(world, **MODEL)

@@ -55,7 +55,7 @@ def test_finetune_from_the_runs_own_empty_folder_is_refused(corpus):
         train(corpus, load="run", finetune=True)
 
 
-def test_finetune_warns_of_another_tokenizer_another_rope_base_and_samples_seen(corpus):
+def test_finetune_refuses_another_tokenizer_and_warns_of_another_rope_base_and_samples_seen(corpus):
     text = "".join(json.dumps({"text": f"document number {number} of some"}) + "\n" for number in range(100))
     Path("a.jsonl").write_text(text)
     assert command("preprocess --input a.jsonl --output-prefix a --tokenizer bytes --workers 1")[0] == 0
@@ -75,10 +75,10 @@ def test_finetune_warns_of_another_tokenizer_another_rope_base_and_samples_seen(
 
     assert warnings("c") == []
     (seen,) = warnings("a_text_document")
-    (tokenizer,) = warnings("b")
+    with pytest.raises(mx.CorpusError, match="was made with the tokenizer other"):
+        warnings("b")
     (rope,) = warnings("c", rotary_base=500000)
     assert "has seen samples of" in seen
-    assert "the new data is from other" in tokenizer
     assert "rotary_base 10000, and go on with 500000" in rope
 
 

@@ -33,7 +33,7 @@ def plan(corpus, model, *flags):
     [
         ({"model_type": "gemma"}, "model_type is 'gemma', and the known ones are llama"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
-        ({"attention_bias": True}, "attention_bias and mlp_bias differ"),
+        ({"mlp_bias": True}, "mlp_bias"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type is 'yarn'"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8, "low_freq_factor": 2}}, "low_freq_factor=2"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
