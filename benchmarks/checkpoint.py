@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 import megatron_ext as mx
-from megatron_ext.recipe.mock_data import mock_corpus
+from megatron_ext.job.mock_data import mock_corpus
 from megatron_ext.testing import run_on_ranks
 
 RANKS = 4
@@ -71,8 +71,9 @@ def measure(corpus: str, scratch: Path) -> dict[str, float]:
     world = mx.initialize(mx.Layout())
     plan = mx.Plan(mx.GPTDataset(mx.Corpus(corpus), LENGTH), mx.BatchSchedule.constant(RANKS), "100 steps")
     model = mx.build_gpt(world, **MODEL)
-    trainer = mx.Trainer(world, plan, model, mx.build_optimizer(model, lr=1e-4), directory=scratch / "run")
-    trainer.log_interval = 0
+    trainer = mx.Trainer(
+        world, plan, model, mx.build_optimizer(model, lr=1e-4), directory=scratch / "run", log_interval=0
+    )
     steps = trainer.run()
     next(steps)
     found: dict[str, float] = {"parameters": sum(each.numel() for each in model[0].parameters())}

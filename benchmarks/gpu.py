@@ -58,9 +58,9 @@ _EOD = 0
 
 def time_ours(flags: list[str], backend: str) -> list[float]:
     from megatron_ext import cli
-    from megatron_ext.recipe.job import make_trainer
+    from megatron_ext.train.trainer import Trainer
 
-    trainer = make_trainer(cli.parse("pretrain", [*flags, "--backend", backend, "--no-predict-memory"]))
+    trainer = Trainer.from_options(cli.parse("pretrain", [*flags, "--backend", backend, "--no-predict-memory"]))
     steps = trainer.run()
     times = [seconds(functools.partial(next, steps)) for _ in range(trainer.plan.steps)]
     next(steps, None)  # the run ends

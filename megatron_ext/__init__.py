@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from megatron_ext.version import __version__ as __version__
 
 _MODULES = {
     "errors": ("ConfigError", "CorpusError", "ResumeError", "TrainingError"),
@@ -34,6 +34,7 @@ _MODULES = {
     "train.trainer": ("Trainer",),
     "train.models": ("from_pretrained", "load_model"),
     "train.evaluation": ("evaluate",),
+    "train.callbacks": ("Callback",),
     "train.loggers": ("Logger",),
     "train.weights_and_biases": ("WeightsAndBiases",),
 }
@@ -65,6 +66,7 @@ if TYPE_CHECKING:
     from megatron_ext.preprocess.build import build_corpus
     from megatron_ext.step.accumulation import train_step
     from megatron_ext.step.policy import StepPolicy
+    from megatron_ext.train.callbacks import Callback
     from megatron_ext.train.evaluation import evaluate
     from megatron_ext.train.loggers import Logger
     from megatron_ext.train.models import from_pretrained, load_model
@@ -74,6 +76,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BatchSchedule",
     "Blend",
+    "Callback",
     "ConfigError",
     "Corpus",
     "CorpusError",

@@ -1,11 +1,14 @@
-"""File work on a thread. The ranks wait for it in short collectives, so a slow disk never trips their time-out."""
+"""The world's time-out: a watchdog for steps, and file work on a thread, so that a slow disk never trips it."""
 
+import faulthandler
 import pickle
 import secrets
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
+from contextlib import contextmanager, suppress
 from typing import Generic, TypeVar
 
 from torch.distributed import PrefixStore, distributed_c10d
@@ -20,6 +23,7 @@ STALL_MINUTES = 30
 """Work that shows no progress for this long, or for the world's time-out if that is longer, has hung."""
 
 _LONGEST_PAUSE = 0.25
+_STDERR = 2
 
 
 class Task(Generic[T]):
@@ -75,7 +79,7 @@ class Task(Generic[T]):
         return self._future.done() and self._future.exception() is None
 
 
-class Meeting:
+class SaveBarrier:
     """Lets the ranks' threads report to rank 0 once, through torch's key-value store. To make one is a collective.
 
     A collective on a second thread would need a process group of its own, and would time out behind a slow rank.
@@ -108,3 +112,14 @@ def _wait_until(condition: Callable[[], bool], on_wait: Callable[[], None]) -> N
         on_wait()
         time.sleep(pause)
         pause = min(1.5 * pause, _LONGEST_PAUSE)
+
+
+@contextmanager
+def watchdog(world: World) -> Iterator[None]:
+    """If the block outlasts the world's time-out, print every thread's stack and exit."""
+    with suppress(OSError, ValueError):  # a notebook's stderr has no descriptor
+        faulthandler.dump_traceback_later(world.timeout_minutes * 60, exit=True, file=sys.__stderr__ or _STDERR)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()

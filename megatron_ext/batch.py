@@ -226,8 +226,6 @@ class BatchSchedule:
                 yield stage._replace(steps=steps_that_fit)
             return
 
-    stretches = stages_from  # its name in release 0.1.0
-
     def _endless_stages(self, consumed: int) -> Iterator[BatchStage]:
         """A stage's last batch may reach past the next change, or even past several."""
         index = _index_at(self.table, consumed)

@@ -27,7 +27,7 @@ log = get_logger(__name__)
 def local_path(given: StrPath, name: str) -> Path:
     """A path that the user gave for us to write to, made absolute. `~` is the home folder, and a URL is refused.
 
-    Release 0.1.0 took both literally. Where that has left a file or folder, it is still the one that is meant.
+    Where a stored file or folder has such a name literally, it is the one that is meant.
 
     Args:
         given: The path.

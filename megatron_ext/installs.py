@@ -6,7 +6,7 @@ import os
 import platform
 from pathlib import Path
 
-from megatron_ext import __version__
+from megatron_ext.version import __version__
 
 CPU_VARIABLE = "MEGATRON_EXT_CPU"
 """Set to 1, it asks for CPU mode."""

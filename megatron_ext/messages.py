@@ -6,6 +6,7 @@ without setting anything up. To send the messages elsewhere, replace that handle
 
 import logging
 import sys
+from dataclasses import dataclass
 
 NOTE = 25
 """The level of a remark that is no warning, and that must stay out of a command's standard output."""
@@ -36,3 +37,25 @@ if not _root.handlers:
     _root.addHandler(_Console())
 if _root.level == logging.NOTSET:
     _root.setLevel(logging.INFO)
+
+
+@dataclass(frozen=True)
+class Console:
+    """Silent on every rank but the first. If it is `quiet`, only notes and warnings get through."""
+
+    rank: int
+    quiet: bool = False
+
+    def info(self, message: str) -> None:
+        if not self.quiet:
+            self._say(logging.INFO, message)
+
+    def note(self, message: str) -> None:
+        self._say(NOTE, message)
+
+    def warning(self, message: str) -> None:
+        self._say(logging.WARNING, message)
+
+    def _say(self, level: int, message: str) -> None:
+        if self.rank == 0:
+            get_logger("megatron_ext.train").log(level, message)

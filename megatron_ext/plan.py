@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from megatron_ext.batch import BatchSchedule, SeqLengthSchedule
 from megatron_ext.corpus.pair import Ints
 from megatron_ext.corpus.reader import Corpus, common_tokenizer
+from megatron_ext.data.blend import datasets_of
 from megatron_ext.data.description import PlanDescription, to_json
 from megatron_ext.data.source import Source, Span
 from megatron_ext.errors import ConfigError, CorpusError, whole
@@ -309,7 +310,7 @@ class Plan:
 
     def warn_of_cut_conversations(self) -> None:
         """For a loop that keeps no record of its order, where a new default would change the samples of a resume."""
-        for name, dataset in self.data.datasets().items():
+        for name, dataset in datasets_of(self.data).items():
             if dataset.has_default_packing and dataset.corpus.has_loss_mask:
                 warnings.warn(
                     f"the conversations of {name} are cut wherever a sample ends. Give its GPTDataset "
@@ -319,7 +320,7 @@ class Plan:
 
     def packing_notes(self) -> Iterator[str]:
         """A sentence for each source of which documents are cut off. It takes a pass over their lengths."""
-        for name, dataset in self.data.datasets().items():
+        for name, dataset in datasets_of(self.data).items():
             for length in self.data_by_seq_length if dataset.masks.packing == "truncate" else ():
                 if count := dataset.packs(length).long_documents:
                     yield (
@@ -407,11 +408,6 @@ def _plan_of(given: _Given) -> Plan:
     plan = Plan.__new__(Plan)
     plan._work_out(given)
     return plan
-
-
-def _rebuild(data: Source, batch: BatchSchedule, length: str, valid: Sets, test: Sets) -> Plan:
-    """Release 0.1.0 pickled a plan as a call of this."""
-    return Plan(data, batch, length, valid=valid, test=test)
 
 
 def _sets_by_name(sets: Sets, default_name: str, seq_lengths: list[int]) -> dict[str, Source]:

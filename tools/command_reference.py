@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterator
 
 from megatron_ext import cli
+from megatron_ext.job import flags
+from megatron_ext.job.training_options import TrainerOptions
 from megatron_ext.options import Options
 from megatron_ext.options.fields import REQUIRED, Option, options_of
-from megatron_ext.recipe import refusals
 
 COMMANDS_MARKER = "<!-- commands -->"
 REFUSALS_MARKER = "<!-- refused flags -->"
+TRAINER_MARKER = "<!-- trainer options -->"
 RECIPE = "pretrain"
 
 
@@ -19,14 +21,24 @@ def on_page_markdown(markdown: str, **_: object) -> str:
     if COMMANDS_MARKER in markdown:
         lines = (line for command in cli.COMMANDS for line in _section(command))
         markdown = markdown.replace(COMMANDS_MARKER, "\n".join(lines))
+    markdown = markdown.replace(TRAINER_MARKER, "\n".join(_trainer_options()))
     return markdown.replace(REFUSALS_MARKER, "\n".join(_refusals()))
 
 
 def _refusals() -> Iterator[str]:
     yield "| Flags | Reason |"
     yield "|---|---|"
-    for reason, patterns in refusals.REASONS.items():
-        yield f"| {', '.join(map(_code, patterns.split()))} | {_text(reason)} |"
+    for rule in flags.TABLE:
+        if isinstance(rule, flags.Refused):
+            yield f"| {', '.join(map(_code, rule.patterns.split()))} | {_text(rule.reason)} |"
+
+
+def _trainer_options() -> Iterator[str]:
+    yield "| Keyword | Default | Flag | Meaning |"
+    yield "|---|---|---|---|"
+    for option in options_of(TrainerOptions).values():
+        meaning = "with False, " * (option.default is True) + option.declared.help.removeprefix("ours: ")
+        yield f"| {_code(option.name)} | {_code(repr(option.default))} | {_code(option.flag)} | {_text(meaning)} |"
 
 
 def _section(command: str) -> Iterator[str]:

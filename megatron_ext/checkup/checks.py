@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from megatron_ext.checkup import jobs
-from megatron_ext.recipe.mock_data import mock_corpus
+from megatron_ext.job.mock_data import mock_corpus
 from megatron_ext.testing import run_on_ranks
 
 _STEPS = 10

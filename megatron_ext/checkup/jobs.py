@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TypeAlias
 
-from megatron_ext.recipe.options import PretrainOptions
+from megatron_ext.job.options import PretrainOptions
 
 Values: TypeAlias = Mapping[str, object]
 """The options of `pretrain`, by name."""
@@ -15,9 +15,9 @@ Values: TypeAlias = Mapping[str, object]
 
 def losses(values: Values) -> list[float]:
     """Those of the steps that this job takes."""
-    from megatron_ext.recipe.job import make_trainer
+    from megatron_ext.train.trainer import Trainer
 
-    trainer = make_trainer(PretrainOptions.from_values(values))
+    trainer = Trainer.from_options(PretrainOptions.from_values(values))
     return [math.nan if result.loss is None else result.loss for result in trainer.run()]
 
 
@@ -33,9 +33,9 @@ def kernel_differences(values: Values) -> dict[str, float | str]:
 def step_times(values: Values) -> tuple[float, float]:
     """The median seconds of the Trainer's step and of Megatron's. They take turns, so that drift cancels."""
     from megatron_ext.mcore.stock.bare_loop import BareLoop
-    from megatron_ext.recipe.job import make_trainer
+    from megatron_ext.train.trainer import Trainer
 
-    trainer = make_trainer(PretrainOptions.from_values(values))
+    trainer = Trainer.from_options(PretrainOptions.from_values(values))
     world = trainer.world
     count = trainer.plan.batch.final_size // (world.layout.micro_batch_size * world.data_size)
     bare = BareLoop.like(world, trainer.model, trainer.plan.seq_length, count)

@@ -10,10 +10,10 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
-from megatron_ext import __version__
 from megatron_ext.errors import Error, TrainingError
 from megatron_ext.options import Parser
 from megatron_ext.signals import FAILED, REFUSED, STOPPED
+from megatron_ext.version import __version__
 
 COMMANDS = {
     "demo": "preprocess, train, stop and resume a small GPT on CPU ranks",

@@ -1,11 +1,11 @@
-"""megatron-ext evaluate. `recipe.evaluation` does the work."""
+"""megatron-ext evaluate. `train.evaluate_job` does the work."""
 
 import json
 import math
 import os
 
 from megatron_ext import installs
-from megatron_ext.recipe.evaluation_options import EvaluateOptions
+from megatron_ext.job.evaluation_options import EvaluateOptions
 from megatron_ext.signals import FINISHED
 
 OPTIONS = EvaluateOptions
@@ -14,7 +14,7 @@ OPTIONS = EvaluateOptions
 def run(options: EvaluateOptions) -> int:
     options.check()
     _choose_device()
-    from megatron_ext.recipe.evaluation import evaluate_job
+    from megatron_ext.train.evaluate_job import evaluate_job
 
     rank, result = evaluate_job(options)
     if rank:

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from megatron_ext.errors import ConfigError
+from megatron_ext.job.saved_options import SavedOptions
 from megatron_ext.options import REQUIRED, Options, PositiveFloat, PositiveInt, argument, group, option
 from megatron_ext.preprocess.tokenize.base import TokenizerSpec
-from megatron_ext.recipe.saved_options import SavedOptions
+from megatron_ext.runfolder.folder import reading
 from megatron_ext.signals import FINISHED
 
 _FOR_TRANSFORMERS = ("dtype", "average", "tokenizer", "merge_file", "chat_template", "shard_gigabytes")
@@ -52,7 +53,8 @@ def _for_megatron(options: ExportOptions) -> None:
     from megatron_ext.weights.saved import SavedModel, find_checkpoints
 
     (path,) = find_checkpoints(options.run, options.saved.step)
-    checkpoint = hand_back(SavedModel.read(path).completed(options.saved.settings()), options.to)
+    with reading(path):
+        checkpoint = hand_back(SavedModel.read(path).completed(options.saved.settings()), options.to)
     print(f"Exported {path} as {checkpoint}. Give the stock script --load {checkpoint.parent}")
 
 
@@ -65,7 +67,8 @@ def _for_transformers(options: ExportOptions) -> None:
     given = TokenizerSpec(options.tokenizer, options.merge_file) if options.tokenizer else None
     tokenizer = tokenizer_for(newest, given, options.chat_template)
     newest = replace(newest, tokenizer=tokenizer.record).completed(options.saved.settings(), needs_vocabulary=True)
-    exported = export([newest, *older], options.to, options.dtype, tokenizer, int(options.shard_gigabytes * 1e9))
+    with reading(*(each.path for each in (newest, *older))):
+        exported = export([newest, *older], options.to, options.dtype, tokenizer, int(options.shard_gigabytes * 1e9))
     source = f"the mean of {older[-1].path.name} to {newest.path.name}" if older else newest.path
     print(
         f"Exported {source} to {exported.folder}: {exported.model_type}, "

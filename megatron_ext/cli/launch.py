@@ -4,13 +4,13 @@ from contextlib import suppress
 
 from megatron_ext.cli import parse
 from megatron_ext.errors import CorpusError
+from megatron_ext.job import resolve
+from megatron_ext.job.options import PretrainOptions
+from megatron_ext.job.paths import paths_of
 from megatron_ext.launch import slurm, start
 from megatron_ext.launch.options import LaunchOptions
 from megatron_ext.launch.supervisor import Supervisor
 from megatron_ext.launch.torchrun import EVALUATE, RECIPE
-from megatron_ext.recipe import settings
-from megatron_ext.recipe.options import PretrainOptions
-from megatron_ext.recipe.paths import paths_of
 from megatron_ext.signals import FINISHED
 
 OPTIONS = LaunchOptions
@@ -32,7 +32,7 @@ def run(options: LaunchOptions) -> int:
         print(config.command())
         return FINISHED
     if recipe and config.nodes.count == 1:  # on several nodes the ranks check, so that a refusal reaches them all
-        settings.check(recipe, config.nproc)
+        resolve.check(recipe, config.nproc)
     return Supervisor(config, start.make_log_folder(options.log_dir)).run()
 
 
@@ -44,6 +44,6 @@ def _submit(options: LaunchOptions, recipe: PretrainOptions | None) -> None:
         return
     if recipe and job.ranks and not in_container:
         with suppress(CorpusError):  # the data may be on the compute nodes only, or still in the making
-            settings.check(recipe, job.ranks)
+            resolve.check(recipe, job.ranks)
     number = slurm.submit(job.script, job.allocation)
     print(f"Submitted batch job {number}; its script and logs are in {job.allocation.logs}")

@@ -1,16 +1,14 @@
-"""megatron-ext pretrain: the built-in GPT recipe. `megatron_ext.recipe` has its options and does the work."""
+"""megatron-ext pretrain: the built-in GPT recipe. `megatron_ext.job` has its options."""
 
 from megatron_ext import signals
-from megatron_ext.recipe.options import PretrainOptions
-from megatron_ext.recipe.settings import check
-
-__all__ = ["OPTIONS", "check", "run"]
+from megatron_ext.job.options import PretrainOptions
 
 OPTIONS = PretrainOptions
 
 
 def run(options: PretrainOptions) -> int:
-    from megatron_ext.recipe.job import train  # it imports torch, which --help and the launcher do without
+    from megatron_ext.train.trainer import Trainer  # it imports torch, which --help and the launcher do without
 
-    train(options)
+    for _ in Trainer.from_options(options).run():
+        pass
     return signals.state.status or signals.FINISHED

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from megatron_ext import installs, limits
 from megatron_ext.errors import ConfigError, whole
+from megatron_ext.job.options import PretrainOptions
 from megatron_ext.options import REQUIRED, Options, PositiveInt, Range, RankCount, argument, group, option
-from megatron_ext.recipe.options import PretrainOptions
 from megatron_ext.rehearse.hardware import GPU, GPUS, gpu_named
 from megatron_ext.signals import FINISHED, REFUSED
 from megatron_ext.units import GIB, abbreviate

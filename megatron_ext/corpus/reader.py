@@ -268,7 +268,7 @@ def normal_prefix(prefix: StrPath) -> str:
     path = os.path.abspath(os.path.expanduser(prefix))
     literal = os.path.abspath(prefix)
     if literal != path and (os.path.exists(literal + ".idx") or os.path.isfile(literal)):
-        path = literal  # release 0.1.0 wrote to a folder called "~"
+        path = literal  # a stored corpus may be in a folder called "~"
     if path.endswith((".bin", ".idx")) and not os.path.exists(path + ".idx"):
         return path[: -len(".idx")]
     return path

@@ -18,14 +18,14 @@ from megatron_ext.batch import SeqLengthSchedule
 from megatron_ext.corpus.pair import Ints
 from megatron_ext.corpus.reader import Corpus, common_tokenizer
 from megatron_ext.data.arrays import as_positions, group_by
-from megatron_ext.data.description import BlendDescription
+from megatron_ext.data.description import BlendDescription, GPTDescription
 from megatron_ext.data.gpt import GPTDataset
 from megatron_ext.data.masks import Masks
 from megatron_ext.data.mixture import Mixture, ShuffledMixture, whole_weights
 from megatron_ext.data.permutation import ORDER_VERSION
 from megatron_ext.data.source import Source, TokenRanges
 from megatron_ext.data.weights import by_rule, exact
-from megatron_ext.errors import ConfigError
+from megatron_ext.errors import ConfigError, CorpusError
 from megatron_ext.units import Duration
 
 Weights: TypeAlias = Mapping[str, float] | str
@@ -62,12 +62,11 @@ class Blend(Source):
         stages: The first position and the whole weights of each stage.
     """
 
-    _given_stages: list[tuple[Duration, list[int]]] | None = None  # a pickle of release 0.1.0 has none
-
     def __init__(self, sources: Mapping[str, GPTDataset], weights: Weights | Mapping[str, Weights] = "tokens") -> None:
         _check_sources(sources)
         self.sources = dict(sources)
         self.names = list(sources)
+        self._absent: Mapping[str, GPTDescription] = {}
         first = self.sources[self.names[0]]
         self.seq_length = first.seq_length
         self.masks = _common_masks(self.sources)
@@ -80,13 +79,6 @@ class Blend(Source):
         self.stages = _in_samples(self._given_stages, SeqLengthSchedule(((0, self.seq_length),)))
         _warn_of_twins(self._used_sources())
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        """Release 0.1.0 pickled its stages as plain pairs, and its mixtures in another form."""
-        vars(self).update(state)
-        if not isinstance(self.stages[0], BlendStage):
-            self.stages = [BlendStage(*stage) for stage in self.stages]
-            vars(self).pop("_mixtures", None)
-
     def __len__(self) -> int:
         return self._epoch_length
 
@@ -95,7 +87,8 @@ class Blend(Source):
 
     @property
     def description(self) -> BlendDescription:
-        sources = [msgspec.structs.replace(source.description, name=name) for name, source in self.sources.items()]
+        found = {**self._absent, **{name: source.description for name, source in self.sources.items()}}
+        sources = [msgspec.structs.replace(found[name], name=name, seq_length=self.seq_length) for name in self.names]
         stages = [(stage.start, tuple(stage.weights)) for stage in self.stages]
         return BlendDescription(ORDER_VERSION, tuple(sources), tuple(stages))
 
@@ -137,7 +130,7 @@ class Blend(Source):
         source_numbers, source_positions = self.locate(positions)
         for number, rows in group_by(source_numbers):
             name = self.names[number]
-            are_joined = not self.sources[name].masks.need_boundaries
+            are_joined = not self._source(name).masks.need_boundaries
             for ranges in self.sources[name].token_ranges(source_positions[rows], by_document):
                 yield ranges._replace(source=name, rows=rows[ranges.rows], are_joined=are_joined)
 
@@ -152,7 +145,7 @@ class Blend(Source):
         return positions
 
     def with_lengths(self, lengths: SeqLengthSchedule, seq_length: int) -> Self:
-        stages = _in_samples(self._given_stages, lengths) if self._given_stages else self.stages
+        stages = _in_samples(self._given_stages, lengths)
         blend = self._changed(seq_length=seq_length, stages=stages)
         tables: dict[str, list[tuple[int, int]]] = {name: [] for name in self.names}
         stops = [*(start for start, _ in lengths.table[1:]), 2**62]
@@ -167,8 +160,30 @@ class Blend(Source):
         }
         return blend
 
-    def datasets(self) -> dict[str, GPTDataset]:
-        return self.sources
+    def with_stages(
+        self, names: list[str], stages: Mapping[int, Mapping[str, int]], absent: Mapping[str, GPTDescription]
+    ) -> Self:
+        """For a branch: the same sources under other stages, by their first positions, and in the order of `names`.
+
+        Those that are `absent` only hold their places in stages that are over, and cannot be read.
+        """
+        given = [
+            (
+                Duration.parse(f"{start} samples", "a blend stage"),
+                whole_weights([Fraction(weights.get(name, 0)) for name in names]),
+            )
+            for start, weights in stages.items()
+        ]
+        in_samples = _in_samples(given, SeqLengthSchedule(((0, self.seq_length),)))
+        return self._changed(names=names, stages=in_samples, _given_stages=given, _absent=absent)
+
+    def _source(self, name: str) -> GPTDataset:
+        if name in self._absent:
+            raise CorpusError(
+                f"{self._absent[name].corpus.path} is gone or has changed. The branch needs it for its parent's steps, "
+                "and for a length in epochs."
+            )
+        return self.sources[name]
 
     def with_chosen_packing(self, streamed: Collection[str]) -> Self:
         sources = {name: source.with_chosen_packing(streamed) for name, source in self.sources.items()}
@@ -181,6 +196,7 @@ class Blend(Source):
         return {
             name: share
             for name, count in self.counts(position).items()
+            if name in self.sources
             for share in self.sources[name].repeats_at(count).values()
         }
 
@@ -197,8 +213,9 @@ class Blend(Source):
     @cached_property
     def _mixtures(self) -> list[Mixture]:
         mixtures = []
+        orders = [(self.sources[name] if name in self.sources else self._absent[name]).shuffle for name in self.names]
         for _, weights in self.stages:
-            shuffles = {source.shuffle for source in itertools.compress(self.sources.values(), weights)}
+            shuffles = set(itertools.compress(orders, weights))
             mixtures.append(ShuffledMixture(weights) if shuffles == {"tokens"} else Mixture(weights))
         return mixtures
 
@@ -217,7 +234,7 @@ class Blend(Source):
     def _used_sources(self) -> dict[str, GPTDataset]:
         """Those that have a weight in some stage."""
         ever_used = np.any([stage.weights for stage in self.stages], axis=0)
-        return dict(itertools.compress(self.sources.items(), ever_used))
+        return {name: self._source(name) for name in itertools.compress(self.names, ever_used)}
 
     def _weights_by_start(self, weights: Weights | Mapping[str, Weights]) -> Mapping[str, Weights]:
         """The user's weights as stages. One set of weights is a single stage."""
@@ -248,6 +265,13 @@ class Blend(Source):
         if not any(fractions):
             raise ConfigError("the weights of a blend are all zero.")
         return whole_weights(fractions)
+
+
+def datasets_of(data: Source) -> dict[str, GPTDataset]:
+    """Those that it consists of, by source name. Megatron's order has none."""
+    if isinstance(data, GPTDataset):
+        return {data.name: data}
+    return data.sources if isinstance(data, Blend) else {}
 
 
 def _in_samples(given: list[tuple[Duration, list[int]]], lengths: SeqLengthSchedule) -> list[BlendStage]:

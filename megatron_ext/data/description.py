@@ -193,7 +193,7 @@ def to_json(description: DataDescription | PlanDescription) -> dict[str, Any]:
 
 
 def _without_unused(fields: dict[str, Any]) -> dict[str, Any]:
-    """What release 0.1.0 could describe keeps its description, as users compare and hash those."""
+    """A feature that is not used does not change a description, as users compare and hash those."""
     return {
         name: value
         for name, value in fields.items()

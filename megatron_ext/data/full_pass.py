@@ -7,6 +7,7 @@ import numpy as np
 from megatron_ext.corpus.pair import Ints
 from megatron_ext.corpus.reader import Corpus
 from megatron_ext.data.arrays import group_by
+from megatron_ext.data.blend import datasets_of
 from megatron_ext.data.gpt import GPTDataset
 from megatron_ext.data.masks import Packing
 from megatron_ext.data.source import SampleReader, Source, TokenRanges
@@ -21,7 +22,7 @@ class FullPass(SampleReader):
         self.masks = data.masks
         self._corpora = data.corpora()
         usual: Packing = "best-fit" if self.masks.whole_documents else "stream"
-        packings = {name: each.masks.packing for name, each in data.datasets().items() if each.masks.whole_documents}
+        packings = {name: each.masks.packing for name, each in datasets_of(data).items() if each.masks.whole_documents}
         self._datasets = [
             GPTDataset(corpus, self.seq_length, shuffle="none", pad_if_short=True, packing=packings.get(name, usual))
             for name, corpus in self._corpora.items()

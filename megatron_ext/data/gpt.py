@@ -153,9 +153,6 @@ class GPTDataset(Source):
         changed._check_length(self.seq_length)
         return changed
 
-    def datasets(self) -> dict[str, "GPTDataset"]:
-        return {self.name: self}
-
     def __len__(self) -> int:
         return self.samples_in_epoch(self.seq_length)
 

@@ -9,7 +9,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -22,9 +22,6 @@ from megatron_ext.data.arrays import as_positions
 from megatron_ext.data.description import DataDescription, to_json
 from megatron_ext.data.masks import BatchBuilder, Masks, NumPyOperations, cu_seqlens
 from megatron_ext.errors import ConfigError
-
-if TYPE_CHECKING:
-    from megatron_ext.data.gpt import GPTDataset
 
 Sample: TypeAlias = dict[str, NDArray[Any]]
 """Megatron's dict for one sample."""
@@ -61,14 +58,8 @@ class TokenRanges(NamedTuple):
             self.pair.copy_loss_mask(counted.reshape(-1), targets, self.offsets, self.counts, fetches)
 
 
-class _RowArrays(NamedTuple):
-    tokens: NDArray[np.integer[Any]]
-    document_starts: NDArray[np.bool_] | None
-    label_counts: Ints
-
-
-class Rows(_RowArrays):
-    """Samples as they come from the files, before any mask is computed. Programs unpack it as its first three.
+class Rows(NamedTuple):
+    """Samples as they come from the files, before any mask is computed.
 
     Attributes:
         tokens: [n, seq_length + 1], in the narrowest dtype that the corpora allow.
@@ -77,14 +68,14 @@ class Rows(_RowArrays):
         counted: [n, seq_length], 1 where a label counts and else 0. None unless the data `masks_labels`.
     """
 
-    counted: NDArray[np.uint8] | None = None
+    tokens: NDArray[np.integer[Any]]
+    document_starts: NDArray[np.bool_] | None
+    label_counts: Ints
+    counted: NDArray[np.uint8] | None
 
     def select(self, start: int, stop: int) -> "Rows":
         """A view of rows `start` to `stop`."""
-        rows = Rows._make(None if array is None else array[start:stop] for array in self)
-        if self.counted is not None:
-            rows.counted = self.counted[start:stop]
-        return rows
+        return Rows._make(None if array is None else array[start:stop] for array in self)
 
 
 class Span(NamedTuple):
@@ -158,14 +149,12 @@ class SampleReader(ABC):
             counted[starts] = 0  # nothing in the sample leads up to a document's first token
             padded = np.flatnonzero(token_counts < self.seq_length)
             starts[padded, token_counts[padded]] = True
-        rows = Rows(
+        return Rows(
             tokens=tokens,
             document_starts=None if starts is None else starts[:, :-1],  # the last token is only a label
             label_counts=token_counts - 1,
+            counted=None if counted is None else counted[:, 1:],
         )
-        if counted is not None:
-            rows.counted = counted[:, 1:]
-        return rows
 
     def requests(self, positions: ArrayLike) -> int:
         """How many requests to buckets `read` makes for these samples."""
@@ -283,7 +272,7 @@ class Source(SampleReader):
         """Those of the first `consumed` positions whose samples hold tokens of a document."""
 
     def source_numbers(self, positions: Ints) -> Ints:
-        """For each position, the place of its source among `corpora()`."""
+        """For each position, the place of its source among those of `counts`."""
         return np.zeros_like(positions)
 
     def with_lengths(self, lengths: SeqLengthSchedule, seq_length: int) -> Self:
@@ -292,10 +281,6 @@ class Source(SampleReader):
         An order that cannot change its length stays as it is.
         """
         return self
-
-    def datasets(self) -> dict[str, "GPTDataset"]:
-        """Those that it consists of, by source name. Megatron's order has none."""
-        return {}
 
     def with_chosen_packing(self, streamed: Collection[str]) -> Self:
         """With `default_packing` for each dataset that was given none."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megatron_ext.buckets.urls import is_url
+from megatron_ext.data.blend import datasets_of
 from megatron_ext.dryrun.job import PlannedJob
 from megatron_ext.errors import ConfigError
 from megatron_ext.layout import Layout
@@ -184,7 +185,7 @@ def _length_stage(plan: Plan, layout: Layout, positions: range, seq_length: int)
 
 
 def _packing(plan: Plan) -> Iterator[PackingSummary]:
-    for name, dataset in plan.data.datasets().items():
+    for name, dataset in datasets_of(plan.data).items():
         if dataset.masks.whole_documents:
             for seq_length in plan.seq_lengths.lengths_between(0, plan.samples):
                 packs = dataset.packs(seq_length)
@@ -193,12 +194,14 @@ def _packing(plan: Plan) -> Iterator[PackingSummary]:
 
 def _sources(plan: Plan) -> list[SourceSummary]:
     corpora = plan.data.corpora()
-    datasets = plan.data.datasets()
+    datasets = datasets_of(plan.data)
     tokens = dict.fromkeys(corpora, 0)
     epochs = dict.fromkeys(corpora, 0.0)
     for positions, seq_length in _stretches(plan):
         before = plan.data.counts(positions.start)
         for name, count in plan.data.counts(positions.stop).items():
+            if name not in corpora:  # only a branch's parent had it, and it is gone
+                continue
             samples_in_epoch = max(1, (corpora[name].num_tokens - 1) // seq_length)
             if name in datasets:
                 samples_in_epoch = datasets[name].samples_in_epoch(seq_length)

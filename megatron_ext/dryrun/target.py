@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 from megatron_ext.dryrun.from_run import job_from_run
 from megatron_ext.dryrun.from_script import job_from_script
 from megatron_ext.dryrun.job import ModelSizes, PlannedJob
-from megatron_ext.errors import ConfigError
+from megatron_ext.errors import ConfigError, ResumeError
+from megatron_ext.job.continuation import continue_plan
+from megatron_ext.job.options import PretrainOptions
+from megatron_ext.job.plan import layers_to_divide, layout_from
+from megatron_ext.job.resolve import preview
+from megatron_ext.job.settings import check_model
 from megatron_ext.layout import Layout, check_multiple
+from megatron_ext.messages import get_logger
 from megatron_ext.options import Options, argument, group, option
-from megatron_ext.recipe.inherited import Inheritance
-from megatron_ext.recipe.options import PretrainOptions
-from megatron_ext.recipe.plan import layers_to_divide, layout_from, plan_from
-from megatron_ext.recipe.settings import check_model
 from megatron_ext.runfolder.folder import RunFolder
 
 _FROM_FLAGS = "pretrain"
@@ -74,21 +76,27 @@ def find_job(options: TargetOptions, world_size: int | None = None) -> PlannedJo
 
 
 def _job_from_flags(recipe: PretrainOptions, world_size: int | None) -> PlannedJob:
-    inheritance = Inheritance.find(recipe)
-    recipe = inheritance.applied_to(recipe)
+    job = preview(recipe, world_size)
+    recipe, start = job.options, job.start
     check_model(recipe)
-    layout = layout_from(recipe)
-    data_size = None
-    if world_size and recipe.batch.global_batch_size is None:
-        data_size = layout.data_parallel_size(world_size)
-    plan = plan_from(recipe, data_size, inheritance.past)
-    inheritance.check_corpora(plan)
+    plan = job.plan
+    warnings = list(start.warnings)
+    if start.progress:
+        try:
+            continued = continue_plan(start, plan, recipe.trainer, running=lambda batch: batch)
+            plan = continued.plan
+            warnings += continued.warnings
+        except ResumeError as error:
+            warnings.append(f"pretrain would be refused: {error}")
+    for warning in warnings:
+        get_logger(__name__).warning(warning)
     if recipe.translated.vocab_size:
         plan.check_vocabulary(recipe.translated.vocab_size)
     model = recipe.model
     if model.hidden_size and model.num_attention_heads and not model.kv_channels:
         check_multiple(model.hidden_size, "hidden_size", model.num_attention_heads, "num_attention_heads")
-    return PlannedJob(plan, layout, _model_sizes(recipe))
+    consumed = start.progress.consumed_samples if start.progress else 0
+    return PlannedJob(plan, job.layout, _model_sizes(recipe), consumed_samples=min(consumed, plan.samples))
 
 
 def _model_sizes(recipe: PretrainOptions) -> ModelSizes:

@@ -44,7 +44,7 @@ def _draw_mixture(plan: Plan, panel: "Axes") -> None:
 
 def _shares(plan: Plan, edges: list[int]) -> dict[str, NDArray[np.float64]]:
     """For the largest sources, and for the rest together, the share in each stage."""
-    names = list(plan.data.corpora())
+    names = list(plan.data.counts(0))
     counts = np.array([list(plan.data.counts(edge).values()) for edge in edges])  # [edge, source]
     shares = np.diff(counts, axis=0) / np.diff(edges)[:, None]
     by_size = np.argsort(-counts[-1], kind="stable")

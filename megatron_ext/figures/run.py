@@ -95,6 +95,7 @@ class RunCurves:
         for row in rows:
             if isinstance(row, metrics.EvaluationRow):
                 curves.evaluations[row.set].add(row.step, row.valid_loss)
+            if not isinstance(row, metrics.StepRow):
                 continue
             curves.loss.add(row.step, row.loss)
             curves.grad_norm.add(row.step, row.grad_norm)

@@ -62,7 +62,7 @@ def read(
                 raise ConfigError(f'{where}: {key_node.value} is empty. Give it a value, or "null" to leave it unset.')
             continue
         value = _value(key, value_node, f"{where}: {key_node.value}")
-        if value is None:
+        if value is None or (value == "" and is_ours(Path(path).expanduser())):  # a job has stored an empty flag
             continue
         if name in values and values[name] != value:
             raise ConfigError(f"{where}: {key_node.value} contradicts line {lines[name]}. Keep one of the two.")
@@ -143,7 +143,7 @@ def _look_up(node: yaml.Node, keys: Mapping[str, _Key], where: str) -> _Key:
     if spelling in keys:
         return keys[spelling]
     nearest = difflib.get_close_matches(spelling, keys, n=1)
-    advice = f"Did you mean {nearest[0]}?" if nearest else "The keys are the flags that --help lists, with no sections."
+    advice = f"Did you mean {nearest[0]}?" if nearest else "The keys are the command's flags, with no sections."
     raise ConfigError(f"{where}: there is no option {node.value!r:.100}. {advice}")
 
 

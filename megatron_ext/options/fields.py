@@ -117,6 +117,11 @@ class Options:
         return [line for kind in _groups(cls) for line in kind.advice_on_unknown_flags()]
 
     @classmethod
+    def rarely_used(cls) -> set[str]:
+        """The names of the options that only --help-all shows."""
+        return {name for kind in _groups(cls) for name in kind.rarely_used()}
+
+    @classmethod
     def from_values(cls, values: Mapping[str, object]) -> Self:
         """From the values of some options by name, whichever group they are in."""
         fields: dict[str, Any] = {}
@@ -144,12 +149,8 @@ class Options:
         return {each.name: each for each, value in self.items() if value != each.default}
 
     def check_combinations(self) -> None:
-        """Refuse an option without the one that it needs, and two alternatives together.
-
-        An empty word, as from a shell variable that is not set, does not count as a choice.
-        """
-        empty = {each.name for each, value in self.items() if value == ""}
-        changed = {name: each for name, each in self.changed().items() if name not in empty}
+        """Refuse an option without the one that it needs, and two alternatives together."""
+        changed = self.changed()
         chosen: dict[str, Option] = {}
         for each in changed.values():
             needs = each.declared.needs

@@ -16,15 +16,21 @@ CONFIG = "config"
 class Parser(argparse.ArgumentParser, Generic[OptionsT]):
     """argparse splits the words and prints the help. The options' types read the values."""
 
-    def __init__(self, kind: type[OptionsT], prog: str | None = None, description: str | None = None) -> None:
+    def __init__(
+        self, kind: type[OptionsT], prog: str | None = None, description: str | None = None, *, shows_all: bool = False
+    ) -> None:
         super().__init__(prog, description=description, allow_abbrev=False)
         self.kind = kind
         self.options = options_of(kind)
+        hidden = set() if shows_all else kind.rarely_used()
+        if hidden:
+            help = f"also show the {len(hidden)} other flags"
+            self.add_argument("--help-all", action=_HelpAll, nargs=0, default=argparse.SUPPRESS, help=help)
         sections: dict[str | None, argparse._ActionsContainer] = {None: self}
         for each in self.options.values():
             if each.title not in sections:
                 sections[each.title] = self.add_argument_group(each.title)
-            _add(sections[each.title], each)
+            _add(sections[each.title], each, is_hidden=each.name in hidden)
         if len(self.options) > 40:
             self.usage = "%(prog)s FLAGS (see --help)"
 
@@ -77,6 +83,12 @@ class Parser(argparse.ArgumentParser, Generic[OptionsT]):
         return kept | flags
 
 
+class _HelpAll(argparse.Action):
+    def __call__(self, parser: Any, *_: object, **__: object) -> None:
+        Parser(parser.kind, parser.prog, parser.description, shows_all=True).print_help()
+        parser.exit()
+
+
 def help_of(option: Option) -> str:
     """The declared help, with the valid range and the default."""
     notes = []
@@ -90,10 +102,10 @@ def help_of(option: Option) -> str:
     return f"{option.declared.help} ({'; '.join(notes)})" if notes else option.declared.help
 
 
-def _add(section: argparse._ActionsContainer, option: Option) -> None:
+def _add(section: argparse._ActionsContainer, option: Option, is_hidden: bool) -> None:
     declared = option.declared
     optional = option.default is not REQUIRED
-    settings: dict[str, Any] = {"help": help_of(option).replace("%", "%%")}
+    settings: dict[str, Any] = {"help": argparse.SUPPRESS if is_hidden else help_of(option).replace("%", "%%")}
     if optional:
         settings["default"] = list(option.default) if isinstance(option.default, tuple) else option.default
     if option.type.item is bool:
@@ -122,7 +134,7 @@ def _add(section: argparse._ActionsContainer, option: Option) -> None:
     settings |= {"dest": option.name, "nargs": nargs, "const": declared.const, "required": not optional}
     section.add_argument(option.flag, *declared.aliases, **settings)
     for shorthand, value in declared.shorthands.items():
-        help = f"short for {option.flag} {value}"
+        help = argparse.SUPPRESS if is_hidden else f"short for {option.flag} {value}"
         section.add_argument(shorthand, dest=option.name, action="store_const", const=value, help=help)
 
 

@@ -6,6 +6,7 @@ import typing
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Annotated, Literal, TypeAlias
 
@@ -97,6 +98,14 @@ class ValueType:
             return f"one of {', '.join(self.choices)}"
         nouns: dict[type, str] = {bool: "true or false", int: "a whole number", float: "a number"}
         return f"{nouns.get(self.item, '')} {self.range or ''}".strip()
+
+    def check(self, value: object, name: str) -> None:
+        """Refuse a number from a program that a flag could not have given."""
+        if self.item not in (int, float):
+            return
+        is_number = isinstance(value, Integral if self.item is int else Real) and not isinstance(value, bool)
+        if not is_number or typing.cast(float, value) not in (self.range or Range()):
+            raise ConfigError(f"{name} must be {self.rule}, not {value!r}.")
 
     def read(self, text: Text, name: str) -> object:
         """The value that `text` spells. Errors call it `name`."""

@@ -131,8 +131,8 @@ def build_corpus(
     tasks = chunks.plan_tasks(files, input_format, preprocessor.chunk_bytes)
     _check_options_apply(reading, tasks)
     log(_describe(files, encoder))
-    for doubt in encoder.doubts():
-        _log.warning(doubt)
+    for warning in encoder.warnings():
+        _log.warning(warning)
 
     preprocessor.folder.parent.mkdir(parents=True, exist_ok=True)
     busy = CorpusError(f"another job is writing {prefix}. Wait for it, or use another prefix.")

@@ -36,7 +36,7 @@ class PartRecord(msgspec.Struct, frozen=True, kw_only=True):
     empty: list[int]
     """For each key, the documents that were left out because they had no tokens."""
     spelled: list[int] | None = None
-    """For each key, the special tokens that its texts spell. Release 0.1.0 did not count them."""
+    """For each key, the special tokens that its texts spell. None in a part that has no count."""
     masked: bool = False
     """Each key's arrays end with a byte for each token."""
     stop_tokens: list[int] = []

@@ -9,15 +9,14 @@ from typing import NoReturn, TypeAlias
 
 from megatron_ext.corpus.reader import common_tokenizer
 from megatron_ext.errors import ConfigError, CorpusError
-from megatron_ext.recipe import settings
-from megatron_ext.recipe.data_options import BatchOptions, DataOptions
-from megatron_ext.recipe.inherited import Inheritance
-from megatron_ext.recipe.job import make_trainer
-from megatron_ext.recipe.mock_data import mock_corpus
-from megatron_ext.recipe.options import AlwaysTrueOptions, PretrainOptions
-from megatron_ext.recipe.plan import given_vocabulary, layout_from, plan_from
-from megatron_ext.recipe.tokenizer import TokenizerOptions
-from megatron_ext.recipe.training_options import LearningRateOptions, ProcessOptions, TrainerOptions, WandbOptions
+from megatron_ext.job import settings
+from megatron_ext.job.data_options import BatchOptions, DataOptions
+from megatron_ext.job.mock_data import mock_corpus
+from megatron_ext.job.options import AlwaysTrueOptions, PretrainOptions
+from megatron_ext.job.plan import given_vocabulary, layout_from, plan_from
+from megatron_ext.job.resolve import preview
+from megatron_ext.job.tokenizer import TokenizerOptions
+from megatron_ext.job.training_options import LearningRateOptions, ProcessOptions, TrainerOptions, WandbOptions
 from megatron_ext.train.trainer import Trainer
 
 _PAST_ANY_RAMP = 2**48  # samples
@@ -38,7 +37,7 @@ class RecipeJob:
     @classmethod
     def of(cls, given: PretrainOptions, ranks: int) -> "RecipeJob":
         """The corpora need not be there, unless only they tell the size of the vocabulary."""
-        given = Inheritance.find(given).applied_to(given)
+        given = preview(given, ranks).options
         given.check_combinations()
         vocab_size, batch = _from_the_data(given, ranks)
         has_length = bool(batch.train_iters or batch.train_samples or batch.train_tokens)
@@ -74,7 +73,7 @@ class RecipeJob:
         return cls(options, has_length)
 
     def trainer(self) -> Trainer:
-        return make_trainer(self.options)
+        return Trainer.from_options(self.options)
 
 
 def _from_the_data(options: PretrainOptions, ranks: int) -> tuple[int, BatchOptions]:

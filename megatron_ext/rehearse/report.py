@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from megatron_ext.job.plan import layout_from
 from megatron_ext.layout import Layout
 from megatron_ext.mcore.runtime.fake.work import Work
-from megatron_ext.recipe.plan import layout_from
 from megatron_ext.rehearse.hardware import GPU
 from megatron_ext.rehearse.job import Job, RecipeJob
 from megatron_ext.rehearse.processes import run_apart

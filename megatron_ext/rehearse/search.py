@@ -7,10 +7,10 @@ from itertools import islice, product
 
 from megatron_ext.batch import BatchSchedule
 from megatron_ext.errors import ConfigError
+from megatron_ext.job.model_options import LayoutOptions
+from megatron_ext.job.options import required
+from megatron_ext.job.plan import batch_from, layers_to_divide, layout_from, lengths_from
 from megatron_ext.layout import Layout
-from megatron_ext.recipe.model_options import LayoutOptions
-from megatron_ext.recipe.options import required
-from megatron_ext.recipe.plan import batch_from, layers_to_divide, layout_from, lengths_from
 from megatron_ext.rehearse.estimates import Choice, Estimator
 from megatron_ext.rehearse.hardware import GPU
 from megatron_ext.rehearse.job import RecipeJob

@@ -169,7 +169,7 @@ def _outline(trainer: Trainer) -> Outline:
     world = trainer.world
     layout = world.layout
     model = chunks.as_list(trainer.model)
-    batch = layout.running_batch(trainer.plan.batch, world.data_size, trainer.decrease_batch_size_if_needed)
+    batch = layout.running_batch(trainer.plan.batch, world.data_size, trainer.options.decrease_batch_size_if_needed)
     plan = trainer.plan.with_batch(batch)
     layout.check_batch(plan.batch, world.data_size)
     seq_length = max(plan.seq_lengths.lengths_between(0, plan.samples))
@@ -214,7 +214,7 @@ def _two_steps(trainer: Trainer, outline: Outline, microbatches: tuple[int, int]
         trainer.model,
         trainer.optimizer,
         forward_step=trainer.forward_step,
-        log_params_norm=trainer.log_params_norm,
+        log_params_norm=trainer.options.log_params_norm,
         log_interval=0,
         num_workers=0,
     )

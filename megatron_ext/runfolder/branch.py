@@ -6,13 +6,14 @@ from megatron_ext.data.blend import Blend
 from megatron_ext.data.description import BlendDescription, DataDescription, GPTDescription, MegatronDescription
 from megatron_ext.data.gpt import GPTDataset
 from megatron_ext.data.source import Source
-from megatron_ext.errors import ResumeError
+from megatron_ext.errors import CorpusError, ResumeError
 
 
 def joined(past: DataDescription, new: Source, at: int, lengths: SeqLengthSchedule) -> Blend:
     """A blend that has the stages of `past` before the position `at`, and then those of `new`.
 
-    A source that both have goes on from where it was. One that only `past` has is opened where that recorded it.
+    A source that both have goes on from where it was. One that only `past` has is opened where that recorded it, if
+    it is still there.
     """
     if isinstance(new, GPTDataset):
         new = Blend({new.name: new})
@@ -26,6 +27,7 @@ def joined(past: DataDescription, new: Source, at: int, lengths: SeqLengthSchedu
 
     unmatched = dict(new.sources)
     sources: dict[str, GPTDataset] = {}
+    absent: dict[str, GPTDescription] = {}
     names: dict[int, str] = {}  # of the past sources, by their places
     for place, old in enumerate(past.sources):
         if not any(weights[place] for _, weights in past_stages):
@@ -35,13 +37,15 @@ def joined(past: DataDescription, new: Source, at: int, lengths: SeqLengthSchedu
             sources[name] = unmatched.pop(name)
         else:
             name = old.name or old.corpus.path.rpartition("/")[2]
-            while name in new.sources or name in sources:
+            while name in new.sources or name in sources or name in absent:
                 name += " (before)"
-            corpus = Corpus(old.corpus.path).select(*old.corpus.documents)
-            sources[name] = GPTDataset.described(old, corpus, new.seq_length)
+            if dataset := _opened(old, new.seq_length):
+                sources[name] = dataset
+            else:
+                absent[name] = old
         names[place] = name
 
-    stages = {f"{start} samples": {names[place]: weights[place] for place in names} for start, weights in past_stages}
+    stages = {start: {names[place]: weights[place] for place in names} for start, weights in past_stages}
     own_stages = new.with_lengths(lengths, new.seq_length).stages
     if hidden := [start for start, _ in own_stages[1:] if start <= at]:
         raise ResumeError(
@@ -49,8 +53,20 @@ def joined(past: DataDescription, new: Source, at: int, lengths: SeqLengthSchedu
             "Leave out the stages (--data-stage) that lie before the branch."
         )
     for start, own_weights in own_stages:
-        stages[f"{max(start, at)} samples"] = dict(zip(new.names, own_weights, strict=True))
-    return Blend(sources | unmatched, stages)
+        stages[max(start, at)] = dict(zip(new.names, own_weights, strict=True))
+    sources |= unmatched
+    blend = Blend(sources, dict.fromkeys(sources, 1))
+    return blend.with_stages([*names.values(), *unmatched], stages, absent)
+
+
+def _opened(old: GPTDescription, seq_length: int) -> GPTDataset | None:
+    try:
+        corpus = Corpus(old.corpus.path)
+    except CorpusError:
+        return None
+    if corpus.pair.fingerprint != old.corpus.fingerprint:
+        return None
+    return GPTDataset.described(old, corpus.select(*old.corpus.documents), seq_length)
 
 
 def _has_documents_of(source: GPTDataset, old: GPTDescription) -> bool:

@@ -21,11 +21,6 @@ SourceDescription: TypeAlias = GPTDescription | MegatronDescription
 # The corpora are compared by their content, and the other two do not change a sample.
 _NOT_SETTINGS = ("corpus", "corpora", "name", "build")
 
-_IGNORED_WEIGHTS = (
-    "if it began on release 0.1.0 with a per-split file of {PREFIX: WEIGHT}, whose weights that release ignored, "
-    "list the prefixes alone, as [PREFIX, ...]"
-)
-
 
 class _Weighted(NamedTuple):
     source: SourceDescription
@@ -85,19 +80,17 @@ def _stage_difference(old: list[_Weighted], new: list[_Weighted], start: int) ->
     if [each.weight for each in old] != [each.weight for each in new]:
         return (
             f"the blend's weights from sample {start} were {_shares(old)} and are now {_shares(new)} "
-            f"(to go on as the run was trained, {_way_back(old, start)})"
+            f"(to resume as the run was trained, {_way_back(old)})"
         )
     return None
 
 
-def _way_back(stage: list[_Weighted], start: int) -> str:
+def _way_back(stage: list[_Weighted]) -> str:
     """The shares in a message are rounded, so they would not do as weights."""
     weights = ", ".join(f"{_name(each.source)}: {each.weight}" for each in stage)
     way = f"give the weights {{{weights}}}"
     if len(weights) > 300:
         way = 'give the weights under "stages" in its run.json'
-    if start == 0:
-        way += f"; or, {_IGNORED_WEIGHTS}"
     return way
 
 
@@ -124,7 +117,7 @@ def _source_difference(old: SourceDescription, new: SourceDescription) -> str | 
         if value != new_settings[name]:
             difference = f"{name} of {_name(new)} was {value!r:.200} and is now {new_settings[name]!r:.200}"
             if name == "weights" and value is None:
-                difference += f" (to go on as the run was trained, give no weights; {_IGNORED_WEIGHTS})"
+                difference += " (to resume as the run was trained, give no weights)"
             return difference
     return None
 

@@ -25,7 +25,7 @@ _TIMED = "TIMED"
 
 
 class RunFolder:
-    """The files of a run, as one process sees them. `train.checkpointer` has all ranks work on them together."""
+    """The files of a run, as one process sees them. `checkpoint/` has all ranks work on them together."""
 
     def __init__(self, path: StrPath) -> None:
         self.path = local_path(path, "the run folder")
@@ -150,12 +150,17 @@ class RunFolder:
                 raise ResumeError(f"{parent} links to a folder that is not there. Is its disk mounted?") from None
             return []
 
+    def remove_partial_checkpoints(self) -> None:
+        """What failed saves and earlier pruning have left behind. What cannot go now is tried again next time."""
+        with suppress(OSError):
+            for path in self._among_checkpoints():
+                if _PARTIAL.fullmatch(path.name):
+                    with suppress(OSError):  # NFS keeps a file that another process has open
+                        _discard(path)
+
     def begin_checkpoint(self, step: int, timed: bool = False) -> None:
-        """Make the empty folder to write into. What killed saves and earlier pruning have left behind goes."""
-        for path in self._among_checkpoints():
-            if _PARTIAL.fullmatch(path.name):
-                with suppress(OSError):  # NFS keeps a file that another process has open
-                    _discard(path)
+        """Make the empty folder to write into."""
+        self.remove_partial_checkpoints()
         self.partial_checkpoint(step).mkdir(parents=True)
         if timed:
             (self.partial_checkpoint(step) / _TIMED).touch()
@@ -249,7 +254,7 @@ class RunFolder:
         write_atomically(self.path / journal.NAME, record_text("journal", journal.VERSION, msgspec.to_builtins(record)))
 
     def read_journal(self) -> journal.Journal | None:
-        """None if there is none, as in a run of release 0.1.0."""
+        """None if there is none."""
         path = self.path / journal.NAME
         if not path.exists():
             return None
@@ -271,6 +276,27 @@ class RunFolder:
         except ResumeError as error:
             if error.newer_format:
                 raise
+
+
+def no_checkpoint(path: Path) -> ResumeError:
+    """The error for a path without any. If that was a checkpoint's, it names the newest of the same run."""
+    beside = RunFolder(path.parent.parent).checkpoints() if path.parent.name == "checkpoints" else []
+    advice = f" Its run may have pruned it. The newest is {beside[0]}." if beside and not path.exists() else ""
+    return ResumeError(f"there is no checkpoint to load in {path}.{advice}")
+
+
+@contextmanager
+def reading(*checkpoints: Path) -> Iterator[None]:
+    """A live run may prune what is being read. That is no damage, and the same command then takes a newer one."""
+    try:
+        yield
+    except Exception:
+        for checkpoint in checkpoints:
+            if not checkpoint.exists():
+                error = no_checkpoint(checkpoint)
+                error.temporary = True
+                raise error from None
+        raise
 
 
 def is_timed(checkpoint: Path) -> bool:

@@ -101,7 +101,7 @@ class Health(msgspec.Struct, kw_only=True):
         self.lowest_mean_loss = None
         self.recent_losses = ()
 
-    def complaint(self) -> str | None:
+    def failure_reason(self) -> str | None:
         """Why a run that ends now has failed, if it has."""
         if not self.loss_is_finite:
             return "its last loss is not finite"

@@ -30,7 +30,14 @@ class Rollback(msgspec.Struct, frozen=True, kw_only=True):
     documents: tuple[str, ...] = ()
 
 
-class Job(msgspec.Struct, kw_only=True):
+class OptimizerReset(msgspec.Struct, frozen=True):
+    """`--no-load-optim` has acted at this step, on optimizers of these names and kinds."""
+
+    step: int
+    optimizers: str
+
+
+class JobRecord(msgspec.Struct, kw_only=True):
     """One start of the run.
 
     Attributes:
@@ -63,10 +70,12 @@ class Journal(msgspec.Struct, kw_only=True):
         going_back_to: The step to which a roll-back is on its way. Later checkpoints no longer count.
         went_back: A digest of each job that went back by hand. Started again, such a job just resumes.
         loaded_step: The `load_step` with which the run began, from another folder. It is no request to go back.
+        optimizer_reset: It stays as long as each job has that flag. Started again, such a job loads the optimizer.
     """
 
-    jobs: list[Job] = []
+    jobs: list[JobRecord] = []
     rollbacks: list[Rollback] = []
     going_back_to: int | None = None
     went_back: list[str] = []
     loaded_step: int | None = None
+    optimizer_reset: OptimizerReset | None = None

@@ -55,7 +55,7 @@ class OptimizerCounters(msgspec.Struct, frozen=True):
     Attributes:
         updates: The steps that it took, which leaves out the skipped ones.
         loss_scale: The state of Megatron's loss scaler, with fp16.
-        stacked: The like tensors of all layers form one. Not so if the optimizer leaves parameters out, since a
+        stacked: Each tensor is stacked over the layers into one. Not so if the optimizer leaves parameters out, since a
             stacked tensor may have no gaps.
         groups: For each member of its chain, the settings of each parameter group. Only Megatron's own loop needs them.
     """
@@ -92,15 +92,15 @@ class StoredLayout(msgspec.Struct, frozen=True):
 
 
 class Numerics(msgspec.Struct, frozen=True):
-    """Settings that change rounding, which the recipe keeps for a run under way. The defaults are release 0.1.0's.
+    """Settings that change rounding, which the recipe keeps for a run under way.
 
     Attributes:
         fused_activation: Megatron's `bias_activation_fusion`.
         fp32_gradients: Gradients are added up and reduced in fp32.
     """
 
-    fused_activation: bool = False
-    fp32_gradients: bool = True
+    fused_activation: bool
+    fp32_gradients: bool
 
 
 class Rates(msgspec.Struct, frozen=True, kw_only=True):
@@ -156,10 +156,10 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         layout: How the run was computed.
         versions: The versions of Python and the main packages.
         optimizers: The counters of each optimizer.
-        health: Up to which step the weights are known to be good. Release 0.1.0 did not store it.
+        health: Up to which step the weights are known to be good.
         tokenizer: That of the training data, if it is known.
         numerics: How the model rounds.
-        rates: The schedule of each optimizer. Release 0.1.0 did not store it.
+        rates: The schedule of each optimizer, if it was recorded.
         origin: The pretrained model that the weights descend from, if any.
         taken_over: Whether they descend from a run of Megatron's own loop, whose padding the recipe then keeps.
         rollbacks: Those that the run has made.
@@ -176,19 +176,19 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     layout: StoredLayout
     versions: dict[str, str | None]
     optimizers: dict[str, OptimizerCounters]
-    health: Health | None = None
-    tokenizer: TokenizerRecord | None = None
-    numerics: Numerics = Numerics()
-    rates: dict[str, Rates] | None = None
-    origin: Origin | None = None
-    taken_over: bool = False
-    rollbacks: list[Rollback] = []
-    defaults: int = 1
+    health: Health
+    tokenizer: TokenizerRecord | None
+    numerics: Numerics
+    rates: dict[str, Rates] | None
+    origin: Origin | None
+    taken_over: bool
+    rollbacks: list[Rollback]
+    defaults: int
     files: dict[str, FileRecord] = {}
 
     def has_diverged(self) -> bool:
         """Whether its run has had no finite loss in its last steps. One such step may be a bad batch."""
-        return bool(self.health and not self.health.loss_is_finite and self.step - self.health.finite_step > 2)
+        return not self.health.loss_is_finite and self.step - self.health.finite_step > 2
 
     def known_tokenizer(self) -> TokenizerRecord | None:
         """What the manifest does not say of it, the sidecars of its corpora may, if they are still there."""
@@ -231,6 +231,22 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         if digest != digest_of(fields):
             raise DamagedError(f"{path} does not match its checksum.")
         try:
-            return msgspec.convert(fields, cls, strict=False)
+            return msgspec.convert(migrate(fields), cls, strict=False)
         except msgspec.ValidationError as error:
             raise ResumeError(f"{path} is whole, but this release cannot use it: {error}.") from None
+
+
+def migrate(fields: dict[str, Any]) -> dict[str, Any]:
+    """A stored manifest with the fields that its release did not write, at the values that its run had."""
+    before = max(0, fields.get("step", 0) - 1)
+    absent: dict[str, Any] = {
+        "health": {"finite_step": before, "healthy_step": before},
+        "tokenizer": None,
+        "numerics": {"fused_activation": False, "fp32_gradients": True},
+        "rates": None,
+        "origin": None,
+        "taken_over": False,
+        "rollbacks": [],
+        "defaults": 1,
+    }
+    return fields | {name: value for name, value in absent.items() if fields.get(name) is None}

@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one JSON object for each step, and one for each evaluation of each set.
+"""`metrics.jsonl`: one JSON object for each step, each evaluation of a set, and each `trainer.log()`.
 
 JSON has no NaN or infinity, so such a value is stored as null, and read as None.
 """
@@ -71,13 +71,21 @@ class EvaluationRow(msgspec.Struct):
     metrics: dict[str, float | None] | UnsetType = UNSET
 
 
-Row: TypeAlias = StepRow | EvaluationRow
+class LoggedRow(msgspec.Struct):
+    """The user's own numbers after a step."""
+
+    step: int
+    logged: dict[str, float | None]
+
+
+Row: TypeAlias = StepRow | EvaluationRow | LoggedRow
 
 
 class _Kind(msgspec.Struct):
-    """The field that tells the two kinds of row apart."""
+    """The fields that tell the kinds of row apart."""
 
     set: str | None = None
+    logged: dict[str, float | None] | None = None
 
 
 def read(folder: Path) -> Iterator[Row]:
@@ -181,6 +189,9 @@ def _rows_and_ends(path: Path, text: bytes = b"", start: int = 0) -> Iterator[tu
 
 
 def _parse(line: bytes) -> Row:
-    if msgspec.json.decode(line, type=_Kind).set is None:
+    kind = msgspec.json.decode(line, type=_Kind)
+    if kind.logged is not None:
+        return msgspec.json.decode(line, type=LoggedRow)
+    if kind.set is None:
         return msgspec.json.decode(line, type=StepRow)
     return msgspec.json.decode(line, type=EvaluationRow)

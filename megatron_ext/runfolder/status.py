@@ -10,7 +10,7 @@ from typing import Self
 from megatron_ext.runfolder import metrics
 from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.runfolder.history import History, Parent
-from megatron_ext.runfolder.journal import Job, Journal, Rollback
+from megatron_ext.runfolder.journal import JobRecord, Journal, Rollback
 
 _SPEED_STEPS = 20
 _FRESH_SECONDS = 120  # not every file system shows a lock to other nodes, and a log so fresh then stands for it
@@ -108,16 +108,18 @@ class Status:
         )
 
 
-def _state_without_lock(job: Job | None, age: float | None) -> str:
+def _state_without_lock(job: JobRecord | None, age: float | None) -> str:
     if job is None:
-        return "stopped"  # release 0.1.0 and stock scripts do not say how
+        return "stopped"  # without a journal, as of a stock script, nothing says how
     if job.ending:
         return job.ending
     is_elsewhere = job.host != socket.gethostname()
     return "running" if is_elsewhere and age is not None and age < _FRESH_SECONDS else "dead"
 
 
-def _seconds_left(job: Job | None, history: History | None, last: metrics.StepRow, speed: float | None) -> float | None:
+def _seconds_left(
+    job: JobRecord | None, history: History | None, last: metrics.StepRow, speed: float | None
+) -> float | None:
     if not (job and history and speed and last.consumed_samples):
         return None
     return max(0, job.tokens - history.plan.lengths.tokens_after(last.consumed_samples)) / speed

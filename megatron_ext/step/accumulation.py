@@ -17,7 +17,7 @@ from megatron_ext.step import nested
 from megatron_ext.step.gradients import Replicas, backward_with_zero_gradients, scale_gradients
 from megatron_ext.step.metric_sums import MetricSums, Scalar
 from megatron_ext.step.nested import NestedBatch
-from megatron_ext.step.policy import StepPolicy, Update, by_name
+from megatron_ext.step.policy import StepPolicy, Update, apply_updates, by_name
 
 LossAndMetrics: TypeAlias = tuple[torch.Tensor, Mapping[str, Scalar]]
 LossFunction: TypeAlias = Callable[[Any, NestedBatch], torch.Tensor | LossAndMetrics]
@@ -189,15 +189,11 @@ def _update(
     if scaler is not None:
         for optimizer in optimizers.values():
             scaler.unscale_(optimizer)
-    norms = replicas.gradient_norms(list(optimizers.values()))
-    updates = {}
-    for (name, optimizer), norm in zip(optimizers.items(), norms, strict=True):
-        update = policies[name].decide(norm)
+    norms = dict(zip(optimizers, replicas.gradient_norms(list(optimizers.values())), strict=True))
+    for name, norm in norms.items():
         if scaler is not None and math.isinf(norm):
-            _report_overflow(scaler, optimizer)
-        if not update.skipped:
-            _clip_and_step(optimizer, update.clip_factor, scaler)
-        updates[name] = update
+            _report_overflow(scaler, optimizers[name])
+    updates = apply_updates(norms, policies, lambda name, factor: _clip_and_step(optimizers[name], factor, scaler))
     if scaler is not None:
         scaler.update()
     return updates

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias, TypedDict, TypeVar
 
@@ -222,6 +222,27 @@ def _range_between(ends: Sequence[int]) -> _StepRange:
     if len(ends) > 2 or not 1 <= ends[0] <= ends[-1]:
         raise ValueError(ends)
     return _StepRange(int(ends[0]), int(ends[-1]))
+
+
+def apply_updates(
+    norms: Mapping[str, float],
+    policies: Mapping[str, StepPolicy],
+    clip_and_step: Callable[[str, float], None],
+    step: int | None = None,
+    skip: SkipReason | None = None,
+) -> dict[str, Update]:
+    """Judge each optimizer's gradient norm, and step those that pass, with their clip factors.
+
+    All decide before any steps: a policy may end the run, and must not leave it with half an update. With `skip`, the
+    step is skipped for that reason, and the policies do not hear of it.
+    """
+    updates = {
+        name: Update(norm, skip, 1.0) if skip else policies[name].decide(norm, step) for name, norm in norms.items()
+    }
+    for name, update in updates.items():
+        if not update.skipped:
+            clip_and_step(name, min(update.clip_factor, 1.0))
+    return updates
 
 
 def by_name(

@@ -21,7 +21,7 @@ class Attribution:
 
     def __init__(self, data: Source) -> None:
         self._data = data
-        self._names = list(data.corpora())
+        self._names = list(data.counts(0))
         self._located = range(0)  # the positions whose sources are at hand
         self._numbers: list[int] = []
 

@@ -1,8 +1,8 @@
 """What a run that has diverged tells its user, and does to its folder, so that there is a way on."""
 
+from megatron_ext.checkpoint.checkpointer import Checkpointer
 from megatron_ext.runfolder.health import Health
 from megatron_ext.step.policy import TooManySkipsError
-from megatron_ext.train.checkpointer import Checkpointer
 
 _CURE = "a lower learning rate, or with the bad steps listed in skip_steps (--skip-steps)"
 

@@ -9,9 +9,10 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 
+from megatron_ext.background import watchdog
 from megatron_ext.batch import BatchSchedule
 from megatron_ext.data.source import Source
-from megatron_ext.loading.loaders import EvaluationSet, build_loaders
+from megatron_ext.loading.loaders import EvaluationSet, Loaders, build_loaders
 from megatron_ext.mcore.model import chunks
 from megatron_ext.mcore.model.chunks import Chunk, Model, set_training
 from megatron_ext.mcore.schedule.forward import ForwardStep
@@ -19,11 +20,10 @@ from megatron_ext.mcore.schedule.schedulers import PipelineScheduler, Scheduler
 from megatron_ext.parallel import World
 from megatron_ext.plan import Plan
 from megatron_ext.runfolder import metrics
-from megatron_ext.runfolder.folder import RunFolder
 from megatron_ext.step.metric_sums import mean
+from megatron_ext.train.callbacks import Callback, Run
 from megatron_ext.train.loggers import Logger
-from megatron_ext.train.results import Evaluation
-from megatron_ext.train.stopping import watchdog
+from megatron_ext.train.results import Evaluation, StepResult
 from megatron_ext.weights.pretrained import check_tokenizer
 
 _MICROBATCHES = 16  # in each batch of `evaluate`: enough to fill a pipeline, and few enough for the time-out
@@ -83,13 +83,13 @@ class Evaluator:
     Attributes:
         scheduler: Runs the model.
         logger: Hears of each result.
-        may_go_on: Asked before each batch, on all ranks. If it says no, the evaluation ends there.
+        may_continue: Asked before each batch, on all ranks. If it says no, the evaluation ends there.
         not_finite: The latest step with a set whose loss was not finite, and that set's name.
     """
 
     scheduler: Scheduler
     logger: Logger
-    may_go_on: Callable[[], bool]
+    may_continue: Callable[[], bool]
     not_finite: tuple[int, str] | None = None
 
     def evaluate(self, step: int, sets: Mapping[str, EvaluationSet]) -> dict[str, Evaluation]:
@@ -109,17 +109,7 @@ class Evaluator:
         set_training(self.scheduler.chunks, True)
         return evaluations
 
-    def catch_up(self, step: int, sets: Mapping[str, EvaluationSet], folder: RunFolder) -> None:
-        """Evaluate those of `sets` that the folder's log lacks at `step`, as it does if a job was cut off there."""
-        if not sets:
-            return
-        logged = self.scheduler.world.from_rank_0(lambda: metrics.evaluations_at(folder.path, step))
-        for name, row in logged.items():
-            if row.valid_tokens and row.valid_loss is None:
-                self.not_finite = (step, name)
-        self.evaluate(step, {name: data for name, data in sets.items() if name not in logged})
-
-    def complaint(self, step: int) -> str | None:
+    def failure_reason(self, step: int) -> str | None:
         """Why a run that ends at `step` has failed. Only an evaluation shows what its very last update has done."""
         if self.not_finite is None or self.not_finite[0] != step:
             return None
@@ -134,7 +124,7 @@ class Evaluator:
         microbatches = iter(data)
         self.scheduler.expect(data.seq_length)
         for count in data.num_microbatches:
-            if not self.may_go_on():
+            if not self.may_continue():
                 return None
             with watchdog(world):
                 with world.together():  # a batch that cannot be read still lets all ranks save
@@ -147,3 +137,32 @@ class Evaluator:
                     metric_sums[name] += value * output.tokens
         means = {name: mean(metric_sums[name], tokens) for name in sorted(metric_sums)}
         return Evaluation(mean(loss_sum, tokens), round(tokens), means)
+
+
+@dataclass
+class PeriodicEvaluation(Callback):
+    """The validation sets at each `interval`, and all sets after the last step."""
+
+    evaluator: Evaluator
+    loaders: Loaders
+    interval: int | None
+    has_resumed: bool
+
+    def on_start(self, trainer: Run) -> None:
+        """Evaluate what the log lacks at this step, as it does if a job was cut off there."""
+        step, folder, sets = trainer.step, trainer.directory, self._sets_due(trainer)
+        if not (self.has_resumed and folder and sets):
+            return
+        logged = trainer.world.from_rank_0(lambda: metrics.evaluations_at(folder, step))
+        for name, row in logged.items():
+            if row.valid_tokens and row.valid_loss is None:
+                self.evaluator.not_finite = (step, name)
+        self.evaluator.evaluate(step, {name: data for name, data in sets.items() if name not in logged})
+
+    def after_step(self, trainer: Run, result: StepResult) -> None:
+        result.evaluations.update(self.evaluator.evaluate(result.step, self._sets_due(trainer)))
+
+    def _sets_due(self, trainer: Run) -> Mapping[str, EvaluationSet]:
+        if trainer.step == trainer.plan.steps:
+            return {**self.loaders.valid, **self.loaders.test}
+        return self.loaders.valid if self.interval and trainer.step % self.interval == 0 else {}

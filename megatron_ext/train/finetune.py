@@ -17,7 +17,7 @@ class _Documents(NamedTuple):
     stop: int
 
 
-def doubts(earlier: Manifest, model: Architecture, plan: Plan) -> Iterator[str]:
+def warnings(earlier: Manifest, model: Architecture, plan: Plan) -> Iterator[str]:
     """A sentence for each way in which the new run may not suit the weights of the `earlier` one."""
     for name, stored, running in earlier.model.differences(model):
         if name in FREE_IN_A_NEW_RUN:

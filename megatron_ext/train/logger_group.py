@@ -1,6 +1,6 @@
 """`LoggerGroup`: all of a run's loggers, kept from ending the run before it has been saved."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from megatron_ext.train.loggers import Logger
@@ -35,6 +35,9 @@ class LoggerGroup(Logger):
 
     def log_evaluation(self, step: int, name: str, evaluation: Evaluation) -> None:
         self._tell_each(lambda logger: logger.log_evaluation(step, name, evaluation))
+
+    def log_values(self, step: int, values: Mapping[str, float]) -> None:
+        self._tell_each(lambda logger: logger.log_values(step, values))
 
     def log_failure(self, error: Exception) -> None:
         self._tell_each(lambda logger: logger.log_failure(error))

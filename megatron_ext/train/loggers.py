@@ -59,6 +59,14 @@ class Logger:
             evaluation: The result.
         """
 
+    def log_values(self, step: int, values: Mapping[str, float]) -> None:
+        """`trainer.log()` has been called.
+
+        Args:
+            step: The last step that has ended.
+            values: The numbers by name.
+        """
+
     def log_failure(self, error: Exception) -> None:
         """The run is ending with an error. `close` follows.
 
@@ -94,9 +102,18 @@ class ProgressLine(Logger):
         self._plan = plan
         self._interval = interval
         self._first_step = 1
+        self._next_shown: dict[
+            str, int
+        ] = {}  # for each of the user's names, the first step at which it is printed again
 
     def start(self, step: int) -> None:
         self._first_step = step + 1
+        self._next_shown.clear()
+
+    def log_values(self, step: int, values: Mapping[str, float]) -> None:
+        if step == self._plan.steps or any(self._next_shown.get(name, 0) <= step for name in values):
+            self._next_shown |= dict.fromkeys(values, step + self._interval)
+            log.info(" | ".join([f"step {step}", *(f"{name} {value:.6g}" for name, value in values.items())]))
 
     def log_step(self, result: StepResult) -> None:
         at_an_end = result.step in (self._first_step, self._plan.steps)
@@ -138,7 +155,7 @@ class MetricsFile(Logger):
     def __init__(self) -> None:
         self._folder: RunFolder | None = None
         self._log: MetricsLog | None = None
-        self._waiting: deque[StepRow | EvaluationRow] = deque(maxlen=_MOST_WAITING_ROWS)
+        self._waiting: deque[metrics.Row] = deque(maxlen=_MOST_WAITING_ROWS)
 
     def use_folder(self, folder: Path) -> None:
         self._folder = RunFolder(folder)
@@ -154,7 +171,7 @@ class MetricsFile(Logger):
         while self._waiting:
             self._log.write(self._waiting.popleft())
 
-    def _write(self, row: StepRow | EvaluationRow) -> None:
+    def _write(self, row: metrics.Row) -> None:
         if self._log:
             self._log.write(row)
         else:
@@ -190,6 +207,9 @@ class MetricsFile(Logger):
         if evaluation.metrics:
             row.metrics = dict(evaluation.metrics)
         self._write(row)
+
+    def log_values(self, step: int, values: Mapping[str, float]) -> None:
+        self._write(metrics.LoggedRow(step, dict(values)))
 
     def flush(self) -> None:
         if self._log:
@@ -246,10 +266,10 @@ class TensorBoard(Logger):
 
     def log_step(self, result: StepResult) -> None:
         if result.step % self._interval == 0:
-            self._add(result.step, scalars_of_step(result))
+            self.log_values(result.step, scalars_of_step(result))
 
     def log_evaluation(self, step: int, name: str, evaluation: Evaluation) -> None:
-        self._add(step, scalars_of_evaluation(name, evaluation))
+        self.log_values(step, scalars_of_evaluation(name, evaluation))
 
     def flush(self) -> None:
         if self._writer:
@@ -260,7 +280,7 @@ class TensorBoard(Logger):
             self._writer.close()
             self._writer = None
 
-    def _add(self, step: int, scalars: Mapping[str, float]) -> None:
+    def log_values(self, step: int, values: Mapping[str, float]) -> None:
         if self._writer:
-            for name, value in scalars.items():
+            for name, value in values.items():
                 self._writer.add_scalar(name, value, step)

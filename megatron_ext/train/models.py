@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from megatron_ext.background import Task
+from megatron_ext.checkpoint.restore import verify
 from megatron_ext.corpus.sidecar import TokenizerRecord
 from megatron_ext.distcp.pieces import Piece
 from megatron_ext.errors import ConfigError, ResumeError
@@ -16,8 +17,8 @@ from megatron_ext.mcore.model.chunks import Chunk, unwrap
 from megatron_ext.mcore.model.gpt import build_gpt
 from megatron_ext.mcore.runtime import fake
 from megatron_ext.parallel import World
+from megatron_ext.runfolder.folder import reading
 from megatron_ext.runfolder.manifest import Origin
-from megatron_ext.train.start import verified_manifest
 from megatron_ext.weights import configs, importer
 from megatron_ext.weights.pretrained import Pretrained
 from megatron_ext.weights.saved import SavedModel, find_checkpoints
@@ -69,18 +70,20 @@ def build_pretrained(world: World, pretrained: Pretrained, keywords: Mapping[str
 
 def build_saved(world: World, saved: SavedModel, keywords: Mapping[str, Any]) -> list[Chunk]:
     """The work of `load_model`."""
-    if saved.manifest and not fake.current:
-        verified_manifest(world, saved.path)
     own = gpt_keywords(saved.architecture) | {"forward_only": True}
-    own["multi_latent_attention"] = world.from_rank_0(saved.has_latent_attention)
+    with reading(saved.path):
+        if saved.manifest and not fake.current:
+            verify(world, saved.path, saved.manifest)
+        own["multi_latent_attention"] = world.from_rank_0(saved.has_latent_attention)
     chunks = build_gpt(world, **{**own, **keywords})
     built = architecture_of(chunks[0]).without_idle()
     for name, stored, running in saved.architecture.without_idle().differences(built):
         raise ResumeError(f"{saved.path} holds a model with {name} {stored}, and this one has {running}.")
     if not fake.current:
-        reader = TensorReader(world, saved.path)
-        reader.check_all_used(chunks)
-        reader.load_weights(chunks)
+        with reading(saved.path):
+            reader = TensorReader(world, saved.path)
+            reader.check_all_used(chunks)
+            reader.load_weights(chunks)
     _mark(chunks, saved.manifest.origin if saved.manifest else None, saved.tokenizer)
     for chunk in chunks:
         chunk.eval()

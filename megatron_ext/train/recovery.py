@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from megatron_ext.checkpoint.checkpointer import Checkpointer
 from megatron_ext.errors import ConfigError, TrainingError
 from megatron_ext.parallel import shared
 from megatron_ext.plan import Plan
 from megatron_ext.runfolder.journal import Rollback
 from megatron_ext.train.attribution import highest
-from megatron_ext.train.checkpointer import Checkpointer
 from megatron_ext.train.results import StepResult
 
 LEADS = (1, 8, 32)

@@ -1,197 +1,374 @@
-"""Where a run begins. All ranks call these functions, and get the same answer.
-
-Files are read inside `world.together()`, which raises one rank's error on all, so that none is left waiting.
-"""
+"""From a Trainer's arguments to a run that is ready for its next step. A refused job changes no file."""
 
 import math
-import re
-from dataclasses import dataclass
+import secrets
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TypeAlias
 
 from megatron_ext.background import Task
-from megatron_ext.errors import ResumeError
+from megatron_ext.buckets.urls import is_url
+from megatron_ext.checkpoint import restore
+from megatron_ext.checkpoint.checkpointer import Checkpointer
+from megatron_ext.checkpoint.state import TrainingState
+from megatron_ext.corpus import tokenizers
+from megatron_ext.corpus.reader import common_tokenizer
+from megatron_ext.corpus.sidecar import TokenizerRecord
+from megatron_ext.errors import ConfigError, ResumeError
+from megatron_ext.files import StrPath
+from megatron_ext.job.continuation import continue_plan, next_journal
+from megatron_ext.job.start import FolderContents, Kind, Start, settings_digest
+from megatron_ext.job.training_options import TrainerOptions
+from megatron_ext.loading.batches import Batch
+from megatron_ext.loading.loaders import Loaders, build_loaders
+from megatron_ext.mcore.model import chunks, own
+from megatron_ext.mcore.model.architecture import architecture_of
+from megatron_ext.mcore.optim import optimizer as optimizers
+from megatron_ext.mcore.optim.learning_rate import LearningRate, LRSchedule, rates_of
+from megatron_ext.mcore.runtime import backend
+from megatron_ext.mcore.schedule.calculator import register_microbatch_calculator
+from megatron_ext.mcore.schedule.forward import ForwardStep
+from megatron_ext.mcore.schedule.schedulers import PipelineScheduler
+from megatron_ext.messages import Console
 from megatron_ext.parallel import World
+from megatron_ext.plan import Plan
 from megatron_ext.runfolder.folder import RunFolder
-from megatron_ext.runfolder.manifest import DamagedError, Manifest
-from megatron_ext.train.console import Console
-from megatron_ext.weights.stock import StockCheckpoint
+from megatron_ext.runfolder.history import History
+from megatron_ext.runfolder.journal import JobRecord
+from megatron_ext.runfolder.manifest import DEFAULTS, Manifest, Rates
+from megatron_ext.train import agreement, finetune
+from megatron_ext.train.attribution import Attribution
+from megatron_ext.train.logger_group import LoggerGroup
+from megatron_ext.train.loggers import Logger, built_in_loggers
+from megatron_ext.train.recovery import LEADS, Recovery
+from megatron_ext.train.stepper import Stepper
+from megatron_ext.weights.pretrained import check_tokenizer
+from megatron_ext.weights.saved import diverged_message
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    """A checkpoint whose files match their checksums.
-
-    Attributes:
-        path: Its folder.
-        manifest: All of it that is no tensor.
-        damaged: The newer checkpoints of its run, which were passed over.
-    """
-
-    path: Path
-    manifest: Manifest
-    damaged: tuple[Path, ...] = ()
-
-
-@dataclass(frozen=True)
-class Fresh:
-    """Begin at step 1, with the model as it was built."""
+def open_run(
+    world: World, options: TrainerOptions, settings: str, cleanup: ExitStack, decided: Start | None = None
+) -> tuple[RunFolder | None, Start]:
+    """Claim the run folder until `cleanup`, and find where the job starts, unless that is `decided`. A collective."""
+    world.check_same(options.for_all_ranks())
+    folder = None if options.directory is None else _claim(world, options.directory, cleanup)
+    if decided is None:
+        return folder, restore.find_start(world, options, settings)
+    if folder and decided.own != world.from_rank_0(lambda: FolderContents.read(folder.path)):
+        error = ResumeError(f"another job has written to {folder.path} since this one was built. Start it again.")
+        error.temporary = True
+        raise error
+    return folder, decided
 
 
-@dataclass(frozen=True)
-class Resume:
-    """Go on after the checkpoint's step, with all of its state."""
-
-    checkpoint: Checkpoint
-
-
-@dataclass(frozen=True)
-class WeightsOnly:
-    """Begin at step 1, with the checkpoint's weights."""
-
-    checkpoint: Checkpoint
+def _claim(world: World, directory: StrPath, cleanup: ExitStack) -> RunFolder:
+    with world.together():
+        folder = RunFolder(directory)
+        if world.rank == 0:
+            cleanup.enter_context(folder.claim())
+            folder.check_version()
+    agreement.check_shared_folder(world, folder)
+    return folder
 
 
-@dataclass(frozen=True)
-class TakeOver:
-    """Go on after the step of a checkpoint of Megatron's own loop, with all of its state."""
-
-    stock: StockCheckpoint
+def _without_padding_mask(batch: Batch) -> Batch:
+    return {name: value for name, value in batch.items() if name != "padding_mask"}
 
 
-@dataclass(frozen=True)
-class StockWeights:
-    """Begin at step 1, with the weights of such a checkpoint."""
+@dataclass
+class Setup:
+    """The start of one job, from the Trainer's arguments. What must be undone at the end goes to `cleanup`."""
 
-    stock: StockCheckpoint
+    world: World
+    plan: Plan
+    state: TrainingState
+    options: TrainerOptions
+    schedule: LRSchedule
+    forward_step: ForwardStep | None
+    seed: int
+    rotary_bases: Mapping[int, int]
+    loggers: Sequence[Logger]
+    console: Console
+    decided: Start | None
+    cleanup: ExitStack = field(default_factory=ExitStack)
 
+    def __post_init__(self) -> None:
+        self._config = chunks.unwrap(self.state.chunks[0]).config
+        configs = {name: optimizers.members(each)[0].config for name, each in self.state.optimizers.items()}
+        self._peak_rates = [config.lr for config in configs.values()]
+        self._optimizer_kinds = ", ".join(f"{name}: {config.optimizer}" for name, config in configs.items())
+        self._settings = settings_digest(self.options.load_step, self._peak_rates, self.state.policies.values())
 
-StartingPoint: TypeAlias = Fresh | Resume | WeightsOnly | TakeOver | StockWeights
+    def run(self) -> tuple[Stepper, Checkpointer | None]:
+        """A collective. There is no checkpointer without a run folder."""
+        world, state, options = self.world, self.state, self.options
 
+        # Check the job, and find where it starts.
+        chunks.check_positions(state.chunks[0], self.plan.longest_seq_length)
+        self._check_agreement()
+        folder, start = open_run(world, options, self._settings, self.cleanup, self.decided)
+        for note in start.notes:
+            self.console.note(f"Note: {note}")
+        for warning in start.warnings:
+            self.console.warning(warning)
 
-def starting_point(
-    world: World,
-    folder: RunFolder | None,
-    load: RunFolder | None,
-    finetune: bool,
-    console: Console,
-    up_to: int | None = None,
-    load_step: int | None = None,
-) -> StartingPoint:
-    """The run's own newest checkpoint `up_to` a step, else the one to load, perhaps of `load_step`, else nothing."""
-    if folder and (checkpoint := newest_whole(world, folder, console, up_to)):
-        if load:
-            _say_load_is_unused(folder, checkpoint, load, finetune, console)
-        return Resume(checkpoint)
-    if load is None:
-        return Fresh()
-    if load_step is not None:
-        load = RunFolder(checkpoint_of_step(world, load, load_step))
-    if folder and _is_same(load.path, folder.path) and not finetune:
-        console.info(f"{load.path} has no checkpoint yet, so the run begins at step 1")
-        return Fresh()  # Megatron's scripts give one folder as both, from the first job on
-    if stock := world.from_rank_0(lambda: _stock_checkpoint_in(load)):
-        if finetune or stock.is_release:
-            return StockWeights(stock)
-        return TakeOver(stock)
-    checkpoint = newest_whole(world, load, console)
-    if checkpoint is None:
-        raise ResumeError(f"there is no checkpoint to load in {load.path}.")
-    if finetune:
-        return WeightsOnly(checkpoint)
-    return Resume(checkpoint)
+        # Fit the plan to what the run has consumed.
+        decrease = options.decrease_batch_size_if_needed
+        running = partial(world.layout.running_batch, data_parallel_size=world.data_size, decrease=decrease)
+        with world.together():
+            start.check_origin(state.origin)
+            continued = continue_plan(start, self.plan, options, running)
+        plan, self._history = continued.plan, continued.history
+        self._check_plan(plan, start, continued.warnings)
+        self._journal = next_journal(start, options, self._settings, self._optimizer_kinds, continued.rollbacks)
 
+        # Load the checkpoint.
+        state.tokenizer = world.from_rank_0(lambda: self._tokenizer(start, plan))
+        self._load(start, plan)
+        for name in state.policies.keys() & continued.policies.keys():
+            state.policies[name].load_state_dict(continued.policies[name])
+        chunks.check_replicas(world, state.chunks)
+        state.rates = self._rates(start, plan)
+        stepper = self._stepper(plan, self._history, self._loggers(plan, folder))
+        if start.progress and start.progress.next_lr is not None:
+            self._compare_learning_rate(stepper.set_learning_rates(), start.progress.next_lr)
 
-def checkpoint_of_step(world: World, folder: RunFolder, step: int) -> Path:
-    """Ours or Megatron's. If there is none, the error lists the steps that have one."""
-    by_step = world.from_rank_0(lambda: folder.megatrons_checkpoints() or folder.checkpoints_by_step())
-    if step not in by_step:
-        nearest = sorted(sorted(by_step, key=lambda saved: abs(saved - step))[:10])
-        raise ResumeError(
-            f"{folder.path} has no checkpoint of step {step}. The nearest steps that have one are {nearest}."
+        # Nothing can refuse the job any more, so write to its folder.
+        checkpointer = self._checkpointer(stepper, folder, start) if folder else None
+        self._start_loggers(stepper.loggers, folder)
+        self._announce(plan)
+        return stepper, checkpointer
+
+    def adopt_new_folder(self, stepper: Stepper) -> Checkpointer:
+        """Give a run that is under way without a folder a new one. A collective."""
+        own.check_can_be_saved(self.state.chunks[0])
+        optimizers.check_usable(self.state.optimizers, saved=True)
+        name = f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        folder = _claim(self.world, self.world.broadcast_object(Path("runs", name).absolute()), self.cleanup)
+        checkpointer = self._checkpointer(stepper, folder, Start(Kind.FRESH))
+        self._start_loggers(stepper.loggers, folder)
+        return checkpointer
+
+    def load_starting_weights(self) -> None:
+        """Give the model the weights that the run will begin with, and change nothing else of it. A collective."""
+        start = self.decided or restore.find_start(self.world, self.options, self._settings)
+        if manifest := start.resumed:
+            self.state.rope.select(manifest.history.plan.lengths.length_at(max(0, manifest.consumed_samples - 1)))
+        restore.restore_weights(self.world, self.state, start)
+
+    def _checkpointer(self, stepper: Stepper, folder: RunFolder, start: Start) -> Checkpointer:
+        options, plan = self.options, stepper.plan
+        record = JobRecord(
+            time=time.time(),
+            host=socket.gethostname(),
+            ranks=self.world.size,
+            step=self.state.step,
+            steps=plan.steps,
+            tokens=plan.tokens,
         )
-    return folder.path / by_step[step].relative_to(world.broadcast_object(folder.path))
+        self._journal.jobs.append(record)
+        checkpointer = Checkpointer(
+            self.world,
+            folder,
+            self.state,
+            self._history,
+            self._journal,
+            [corpus for corpus in plan.data.corpora().values() if not is_url(corpus.prefix)],
+            self.console,
+            options,
+            rollback_reach=max(LEADS) + 1 if options.rollback_on_spike else None,
+        )
+        stepper.recovery = Recovery(
+            checkpointer, plan, options.rollback_on_spike, options.spike_steps, options.max_rollbacks
+        )
+        self.cleanup.callback(checkpointer.close)
+        checkpointer.take_over(start)
+        return checkpointer
 
+    def _start_loggers(self, loggers: LoggerGroup, folder: RunFolder | None) -> None:
+        with self.world.together():
+            if folder:
+                loggers.use_folder(folder.path)
+            loggers.start(self.state.step)
+            loggers.raise_failure()
 
-def _stock_checkpoint_in(folder: RunFolder) -> StockCheckpoint | None:
-    path = folder.megatrons_checkpoint()
-    return StockCheckpoint.read(path) if path else None
+    def _tokenizer(self, start: Start, plan: Plan) -> TokenizerRecord | None:
+        """That of the weights from now on. Data whose ids mean other text than theirs is refused."""
+        earlier = chunks.tokenizer_of(self.state.chunks[0])
+        if start.manifest:
+            earlier = start.manifest.known_tokenizer() or earlier
+            check_tokenizer(earlier, plan.corpora())
+        corpora = plan.data.corpora().values()
+        record = tokenizers.after(earlier, common_tokenizer(corpora))
+        return record and tokenizers.combined([record], (corpus.eod_token for corpus in corpora))
 
+    def _check_agreement(self) -> None:
+        agreement.share_fingerprints(self.world, self.plan.corpora())
+        with self.world.together():
+            description = self.plan.description
+            check_tokenizer(chunks.tokenizer_of(self.state.chunks[0]), self.plan.corpora())
+        settings = {
+            "the layout": asdict(self.world.layout),
+            "the learning-rate schedule": asdict(self.schedule),
+            "the learning rates": self._peak_rates,
+            "the sequence lengths": self.plan.seq_lengths.table,
+            "the rope bases": sorted(self.rotary_bases.items()),
+            "seed": self.seed,
+        }
+        agreement.check_same_job(self.world, description, architecture_of(self.state.chunks[0]), settings)
 
-def _is_same(first: Path, second: Path) -> bool:
-    return first.resolve() == second.resolve()
+    def _check_plan(self, plan: Plan, start: Start, warnings: list[str]) -> None:
+        consumed = start.progress.consumed_samples if start.progress else 0
+        self.world.layout.check_batch(plan.batch, self.world.data_size, consumed)
+        for warning in [*warnings, *self.world.from_rank_0(lambda: plan.repeats(consumed))]:
+            self.console.warning(warning)
+        self.schedule.horizons(plan)  # refuses a warm-up that is too long
+        if start.kind is not Kind.TAKE_OVER and start.defaults == DEFAULTS:
+            self.schedule.check_wsd(plan)
 
-
-def _say_load_is_unused(folder: RunFolder, own: Checkpoint, load: RunFolder, finetune: bool, console: Console) -> None:
-    """It is usual for another run's folder, as one command begins a run and resumes it. Else something was meant."""
-    unused = f"load ({load.path}) is not used, as the run has reached step {own.manifest.step} in its own folder"
-    if _is_same(load.path, folder.path) or _is_same(load.path, own.path):
-        if finetune:
-            console.warning(
-                f"finetune has no effect, as {folder.path} is the run's own folder: it goes on after step "
-                f"{own.manifest.step}. To begin a new run with these weights, give it another directory (--save)."
+    def _load(self, start: Start, plan: Plan) -> None:
+        world, state, manifest = self.world, self.state, start.manifest
+        if start.path is None:
+            return
+        architecture = architecture_of(state.chunks[0])
+        if manifest and (unrecorded := restore.unrecorded_settings(manifest.model, architecture)):
+            self.console.warning(unrecorded)
+        if start.progress is None:
+            restore.restore_weights(world, state, start)
+            self._check_finite(start.path, manifest)
+            self.console.info(f"A new run begins with the weights of {start.path}")
+            if manifest:
+                for warning in world.from_rank_0(lambda: list(finetune.warnings(manifest, architecture, plan))):
+                    self.console.warning(warning)
+            return
+        reset = self._journal.optimizer_reset
+        resets_now = reset is not None and reset.step == start.progress.step
+        restore.restore(world, state, start, plan.seq_lengths, with_optimizers=not resets_now)
+        if resets_now:
+            self.console.warning("the optimizer's state is reset, as --no-load-optim asks.")
+        elif reset:
+            self.console.note(
+                f"Note: --no-load-optim has acted at step {reset.step}, so the optimizer's state is loaded. To reset "
+                "it again, first resume once without the flag"
             )
-    elif folder.holds(load.path):
-        console.warning(
-            f"{unused}. To go back to that checkpoint, give load_step (--ckpt-step), or another directory (--save)."
+        verb = "Took over" if start.stock else "Resumed"
+        self.console.info(f"{verb} from {start.path}: step {state.step}, {state.consumed_samples} samples")
+
+    def _check_finite(self, path: Path, manifest: Manifest | None) -> None:
+        is_finite = math.isfinite(chunks.weight_norm(self.world, self.state.chunks))
+        if not is_finite or (manifest and manifest.has_diverged()):
+            raise ResumeError(self.world.from_rank_0(lambda: diverged_message(path, manifest)))
+
+    def _rates(self, start: Start, plan: Plan) -> dict[str, Rates]:
+        rates = {name: rates_of(self.schedule, plan, each) for name, each in self.state.optimizers.items()}
+        progress = start.progress
+        if not (self.options.use_checkpoint_schedule and progress):
+            return rates
+        stored = progress.rates
+        if stored is None:
+            self.console.warning("the checkpoint does not record its schedule, so this job's is used.")
+            return rates
+        if isinstance(stored, Rates):  # a stock run has one schedule
+            return dict.fromkeys(rates, stored)
+        return {name: stored.get(name, own) for name, own in rates.items()}
+
+    def _compare_learning_rate(self, rate: float, expected: float) -> None:
+        if not math.isclose(rate, expected, rel_tol=1e-9):
+            self.console.warning(f"the new settings move the next learning rate from {expected:.4g} to {rate:.4g}.")
+
+    def _stepper(self, plan: Plan, history: History, loggers: LoggerGroup) -> Stepper:
+        world = self.world
+        state = self.state
+        calculator = register_microbatch_calculator(
+            plan.batch,
+            world.layout.micro_batch_size,
+            world.data_size,
+            consumed_samples=state.consumed_samples,
+            replace=True,
         )
-    else:
-        console.note(f"Note: {unused}")
-
-
-def newest_whole(world: World, folder: RunFolder, console: Console, up_to: int | None = None) -> Checkpoint | None:
-    """None if the folder has no checkpoints. If it has only damaged ones, that is an error."""
-    complaints: dict[Path, str] = {}
-    for path in _candidates(world, folder, up_to):
-        try:
-            return Checkpoint(path, verified_manifest(world, path), tuple(complaints))
-        except DamagedError as error:
-            complaints[path] = f"the checkpoint {path} is damaged: {error}"
-            console.warning(complaints[path])
-    if complaints:
-        newest = next(iter(complaints.values()))
-        raise ResumeError(f"{newest} There is no whole one. To start afresh, use another folder.")
-    return None
-
-
-def _candidates(world: World, folder: RunFolder, up_to: int | None) -> list[Path]:
-    """The checkpoints that rank 0 sees, newest first. Another node may have the folder under another path."""
-    relative = world.from_rank_0(lambda: [path.relative_to(folder.path) for path in _checkpoints_in(folder, up_to)])
-    return [folder.path / path for path in relative]
-
-
-def _checkpoints_in(folder: RunFolder, up_to: int | None) -> list[Path]:
-    if folder.is_megatrons():
-        raise ResumeError(
-            f"{folder.path} holds checkpoints of Megatron's own loop. To take that run over, load it (--load), and "
-            "save to another folder (--save)."
+        optimizers.connect(state.chunks, state.optimizers)
+        return Stepper(
+            world=world,
+            plan=plan,
+            state=state,
+            seed=self.seed,
+            loaders=self._loaders(plan),
+            scheduler=self._scheduler(plan),
+            calculator=calculator,
+            learning_rates=[LearningRate(state.rates[name], each, plan) for name, each in state.optimizers.items()],
+            loggers=loggers,
+            data_changes=history.data_changes(),
+            attribution=Attribution(plan.data),
+            spike_margin=self.options.spike_margin,
+            norm_interval=max(1, self.options.log_interval) if self.options.log_params_norm else 0,
         )
-    if folder.is_one_checkpoint():
-        return [folder.path]
-    return [path for step, path in folder.checkpoints_by_step().items() if up_to is None or step <= up_to]
 
+    def _loaders(self, plan: Plan) -> Loaders:
+        options = self.options
+        loaders = build_loaders(
+            self.world,
+            plan,
+            consumed_samples=self.state.consumed_samples,
+            eval_iters=options.eval_iters,
+            eval_batch_size=options.eval_batch_size,
+            full_validation=options.full_validation,
+            num_workers=options.num_workers,
+            vocab_size=chunks.vocab_size(self.state.chunks[0]),
+            every_stage=self.forward_step is not None or bool(self._config.mtp_num_layers),
+        )
+        self.cleanup.callback(loaders.close)
+        return loaders
 
-def verified_manifest(world: World, path: Path) -> Manifest:
-    """The checkpoint's manifest, once the ranks have shared out its files and checked them. Else a `DamagedError`."""
-    manifest = world.from_rank_0(lambda: Manifest.read(path))
+    def _scheduler(self, plan: Plan) -> PipelineScheduler:
+        """On a single pipeline stage, it simply accumulates gradients."""
+        forward_step = self.forward_step
+        all_data = (plan.data, *plan.valid.values(), *plan.test.values())
+        layout = self.world.layout
+        packed = {data.masks.reset_attention_mask and layout.context == 1 for data in all_data}  # as one long row
+        seq_length, *others = plan.seq_lengths.lengths_between(self.state.consumed_samples, plan.samples)
+        if self._config.tp_comm_overlap:
+            if {*others, *(data.seq_length for data in all_data[1:])} - {seq_length}:
+                raise ConfigError(
+                    "tp_comm_overlap has buffers for one sequence length. Resume with each length in turn."
+                )
+            backend.check_overlapped_messages(seq_length * layout.micro_batch_size // layout.context)
+        model = self.state.chunks
+        if self.state.defaults < 2 and self._config.num_moe_experts and plan.data.masks.whole_documents:
+            return PipelineScheduler(self.world, model, forward_step, data_process_func=_without_padding_mask)
+        if forward_step is not None or len(packed) > 1:
+            return PipelineScheduler(self.world, model, forward_step)
+        return PipelineScheduler(self.world, model, seq_length=seq_length, packed=packed.pop())
 
-    def find_damage(task: Task[str | None]) -> str | None:
-        """A file that cannot be read is an error, even if another rank has found damage."""
-        try:
-            for name in sorted(manifest.files, key=_by_writer)[world.rank :: world.size]:
-                manifest.files[name].check(path / name)
-                task.beat()
-        except DamagedError as error:
-            return str(error)
-        return None
+    def _loggers(self, plan: Plan, folder: RunFolder | None) -> LoggerGroup:
+        options = self.options
+        loggers = LoggerGroup()
+        with self.world.together():
+            if self.world.rank == 0:
+                may_save = bool(folder or options.save_interval_minutes)
+                built_in = built_in_loggers(
+                    plan, may_save, options.log_interval, options.tensorboard_dir, options.tensorboard_log_interval
+                )
+                loggers = LoggerGroup([*built_in, *self.loggers])
+        self.cleanup.callback(loggers.close)
+        return loggers
 
-    damage = Task(world, find_damage).result()
-    if world.any_rank(damage is not None):
-        raise DamagedError(next(each for each in world.gather_objects(damage) if each))
-    return manifest
-
-
-def _by_writer(name: str) -> tuple[float, str]:
-    """On the same layout, a rank then checks the file that it is about to load, and finds that in its page cache."""
-    match = re.match(r"__(\d+)_", name)
-    return (int(match[1]) if match else math.inf, name)
+    def _announce(self, plan: Plan) -> None:
+        world = self.world
+        layout = world.layout
+        sizes = [f"TP={layout.tensor}", f"PP={layout.pipeline}", f"DP={world.data_size}"]
+        for name, size in {"VP": layout.virtual, "CP": layout.context, "EP": layout.expert}.items():
+            if size > 1:
+                sizes.append(f"{name}={size}")
+        layers = backend.describe_model(self.state.chunks)
+        self.console.info(f"{world.size} {world.device.type} ranks, {' x '.join(sizes)}; {layers}")
+        self.console.info(f"{plan.steps} steps, {plan.tokens:,} tokens; global batch {plan.batch}")
+        for start, length in plan.seq_lengths.table[1:]:
+            self.console.info(f"From step {plan.batch.steps_in(start) + 1} on, a sample has {length} tokens")
+        for note in Task(world, lambda _: list(plan.packing_notes()) if world.rank == 0 else []).result():
+            self.console.warning(f"{note}.")
+        if self.state.step == plan.steps:
+            self.console.info("The run is finished already")

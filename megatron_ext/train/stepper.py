@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from megatron_ext.background import watchdog
+from megatron_ext.checkpoint.state import TrainingState
 from megatron_ext.loading.loaders import Loaders
 from megatron_ext.mcore.model import chunks, flops
 from megatron_ext.mcore.optim import optimizer as optimizers
@@ -24,8 +26,6 @@ from megatron_ext.train.attribution import Attribution
 from megatron_ext.train.logger_group import LoggerGroup
 from megatron_ext.train.recovery import Recovery
 from megatron_ext.train.results import StepResult
-from megatron_ext.train.state import TrainingState
-from megatron_ext.train.stopping import watchdog
 
 
 @dataclass

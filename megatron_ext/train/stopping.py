@@ -1,18 +1,13 @@
-"""Ending a run early: on request, at a signal, when its time is up, or when it hangs."""
+"""Ending a run early: on request, at a signal, or when its time is up."""
 
-import faulthandler
 import os
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from megatron_ext import signals
 from megatron_ext.parallel import World
 
 _IMPORTED_AT = time.time()
-_STDERR = 2
 _TIME_BUDGET = "the time budget"
 
 
@@ -75,14 +70,3 @@ def _imposed_reason(budget_minutes: float | None) -> str | None:
         if time.time() - started >= 60 * budget_minutes:
             return _TIME_BUDGET
     return signals.state.reason
-
-
-@contextmanager
-def watchdog(world: World) -> Iterator[None]:
-    """If the block outlasts the world's time-out, print every thread's stack and exit."""
-    with suppress(OSError, ValueError):  # a notebook's stderr has no descriptor
-        faulthandler.dump_traceback_later(world.timeout_minutes * 60, exit=True, file=sys.__stderr__ or _STDERR)
-    try:
-        yield
-    finally:
-        faulthandler.cancel_dump_traceback_later()

@@ -1,36 +1,48 @@
-"""`Trainer`: its options, the loop, and the ways out of the loop. `setup` starts a run, and `stepper` takes a step."""
+"""`Trainer`: the loop, and the ways out of it. `start` brings a run to its first step, and `stepper` takes one."""
 
+import copy
+import os
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any, Self
 
 from megatron_ext import signals
+from megatron_ext.background import watchdog
+from megatron_ext.checkpoint.checkpointer import Checkpointer
+from megatron_ext.checkpoint.state import TrainingState
 from megatron_ext.data.source import Source
 from megatron_ext.errors import ConfigError, Error, TrainingError
-from megatron_ext.files import StrPath
-from megatron_ext.loading.loaders import EvaluationSet
-from megatron_ext.mcore.model import chunks
+from megatron_ext.files import StrPath, local_path
+from megatron_ext.job.options import PretrainOptions
+from megatron_ext.job.start import Start
+from megatron_ext.job.training_options import TrainerOptions
+from megatron_ext.mcore.model import chunks, own
+from megatron_ext.mcore.model.rope import RopeStages
+from megatron_ext.mcore.optim import optimizer as optimizers
 from megatron_ext.mcore.optim.learning_rate import LRSchedule
 from megatron_ext.mcore.optim.optimizer import MegatronOptimizer
 from megatron_ext.mcore.schedule.forward import ForwardStep
+from megatron_ext.messages import Console
+from megatron_ext.options import Parser
 from megatron_ext.parallel import World
 from megatron_ext.plan import Plan
-from megatron_ext.step.policy import StepPolicy, TooManySkipsError
-from megatron_ext.train import arguments, divergence
-from megatron_ext.train.checkpointer import Checkpointer
-from megatron_ext.train.console import Console
-from megatron_ext.train.evaluation import Evaluator, evaluate_sets
+from megatron_ext.runfolder.metrics import StepRow
+from megatron_ext.step.policy import StepPolicy, TooManySkipsError, by_name
+from megatron_ext.train import divergence
+from megatron_ext.train.build import build
+from megatron_ext.train.callbacks import Callback
+from megatron_ext.train.evaluation import Evaluator, PeriodicEvaluation, evaluate_sets
 from megatron_ext.train.loggers import Logger
 from megatron_ext.train.recovery import GivenUpError
 from megatron_ext.train.results import Evaluation, StepResult
-from megatron_ext.train.setup import Setup
+from megatron_ext.train.start import Setup
 from megatron_ext.train.stepper import Stepper
-from megatron_ext.train.stopping import Stop, Stopper, watchdog
+from megatron_ext.train.stopping import Stop, Stopper
 
 
-@dataclass(eq=False)
 class Trainer:
     """Trains a model through a plan, and resumes from its run folder by itself.
 
@@ -40,106 +52,122 @@ class Trainer:
             batch sizes as they run.
         model: The chunks from `build_gpt`, or your own in Megatron's `DistributedDataParallel`.
         optimizer: From `build_optimizer`, or several of those by name.
-        directory: The run folder, for checkpoints and logs. The run resumes from its newest whole checkpoint.
-        load: Another run folder or one checkpoint, ours or Megatron's. It is used while `directory` has none.
-        finetune: Take only the weights from `load`, and begin at step 1. The plan and the rope base may differ.
-        lr_schedule: Warm-up and decay. Without one, the rate is constant.
+        lr_schedule: Warm-up and decay. Without one, the learning rate is constant.
         policy: When to clip and skip; with several optimizers, one for each by name. Without a `clip_norm`, the
             optimizer's `clip_grad` holds. The Trainer works on a copy, which this attribute then holds.
         forward_step: In Megatron's contract, in place of that of the GPT model. All stages then get batches.
         seed: With the number of a step, it decides that step's dropout.
-        eval_interval: The steps between validations. There is one at the end too, and then the test sets follow.
-        eval_iters: An evaluation takes the first so many global batches of a set, at the final batch size.
-        full_validation: Evaluate on every token of each set instead.
-        save_interval: The steps between checkpoints. A run also saves when it stops or ends.
-        keep_checkpoints: Delete all but so many of the newest checkpoints. The last one from before a divergence stays
-            too. By default, none is deleted.
-        exit_interval: Save and stop at each multiple of this step.
-        exit_duration_in_mins: Save and stop after so many minutes, counted from the launcher's start.
-        log_interval: The steps between progress lines. With 0, only warnings are printed.
-        tensorboard_dir: Also write the metrics for TensorBoard, here.
-        num_workers: The processes that read ahead for each reading rank.
-        decrease_batch_size_if_needed: Round the batch sizes still to come down to ones that the layout can run.
-        allow_plan_change: Resume although the consumed part of the plan differs, and accept repeated and missed data.
-        loggers: Further destinations for the run's numbers.
-        async_save: At each `save_interval`, wait only for a copy to host memory, and write it while training goes on.
-        save_retain_interval: `keep_checkpoints` also leaves those whose step is a multiple of this.
-        load_optimizer: False resumes the weights and the place in the data, and the optimizer begins anew.
-        use_checkpoint_schedule: Resume with the checkpoint's learning rates and weight decay, and not with this job's.
-        log_params_norm: Add the weights' norm to the metrics, as `params_norm`, at each `log_interval`.
-        tensorboard_log_interval: The steps between those that TensorBoard gets.
-        parallel_save: False has the first replica write all that the replicas share.
-        eval_batch_size: The size of an evaluation's global batches, in place of the final batch size.
-        rotary_bases: The rope base for some of the plan's sequence lengths, as in `{32768: 500000}`.
-        rollback_on_spike: At a spike, or a loss that is not finite, go back, and skip the steps at fault.
-        spike_steps: The steps in a row whose loss must be too high for that.
-        spike_margin: Too high is above the recent level by this much, and by six times the noise.
-        max_rollbacks: Fail once so many roll-backs have not cured one trouble.
-        load_step: Begin with the checkpoint of this step in `load`. In a run that has begun otherwise, go back to its
-            own, and set the later ones aside. The same job does so only once, so it can be restarted.
-        branch: The plan's blend holds only from the checkpoint of `load` on. Each source goes on from where it was.
-        save_interval_minutes: Also save once so long has passed without a save; 0 for never. Such a checkpoint is
-            deleted when a later one replaces it. A run without a `directory` then gets a new one under `runs/`.
+        rotary_bases: The RoPE base for some of the plan's sequence lengths, as in `{32768: 500000}`.
+        loggers: Further destinations for the run's numbers. They run on rank 0.
+        callbacks: Your own work around the steps. They run on all ranks, in this order.
+        **options: The loop's options, such as `directory`, `load`, `save_interval` and `eval_interval`. Each is also
+            a flag of `pretrain`. See "Trainer options" in the reference.
+
+    Attributes:
+        options: Those, with their defaults.
+        directory: The run folder, if there is one.
+        stopped: Whether `run` ended before the plan and its last evaluation did.
     """
 
-    world: World
-    plan: Plan
-    model: chunks.Model
-    optimizer: MegatronOptimizer | Mapping[str, MegatronOptimizer]
-    _: KW_ONLY
-    directory: StrPath | None = None
-    load: StrPath | None = None
-    finetune: bool = False
-    lr_schedule: LRSchedule | None = None
-    policy: StepPolicy | Mapping[str, StepPolicy] | None = None
-    forward_step: ForwardStep | None = None
-    seed: int = 1234
-    eval_interval: int | None = None
-    eval_iters: int = 10
-    full_validation: bool = False
-    save_interval: int | None = None
-    keep_checkpoints: int | None = None
-    exit_interval: int | None = None
-    exit_duration_in_mins: float | None = None
-    log_interval: int = 10
-    tensorboard_dir: StrPath | None = None
-    num_workers: int = 1
-    decrease_batch_size_if_needed: bool = False
-    allow_plan_change: bool = False
-    loggers: Sequence[Logger] = ()
-    async_save: bool = False
-    save_retain_interval: int | None = None
-    load_optimizer: bool = True
-    use_checkpoint_schedule: bool = False
-    log_params_norm: bool = False
-    tensorboard_log_interval: int = 1
-    parallel_save: bool = True
-    eval_batch_size: int | None = None
-    rotary_bases: Mapping[int, int] | None = None
-    rollback_on_spike: bool = False
-    spike_steps: int = 3
-    spike_margin: float = 0.3
-    max_rollbacks: int = 3
-    load_step: int | None = None
-    branch: bool = False
-    save_interval_minutes: float = 25
-
-    def __post_init__(self) -> None:
-        arguments.check(self)
-        self._state = arguments.initial_state(self)
-        self._console = Console(self.world.rank, quiet=not self.log_interval)
-        self._stopper = Stopper(self.world, self.save_interval_minutes)
+    def __init__(
+        self,
+        world: World,
+        plan: Plan,
+        model: chunks.Model,
+        optimizer: MegatronOptimizer | Mapping[str, MegatronOptimizer],
+        *,
+        lr_schedule: LRSchedule | None = None,
+        policy: StepPolicy | Mapping[str, StepPolicy] | None = None,
+        forward_step: ForwardStep | None = None,
+        seed: int = 1234,
+        rotary_bases: Mapping[int, int] | None = None,
+        loggers: Sequence[Logger] = (),
+        callbacks: Sequence[Callback] = (),
+        **options: Any,
+    ) -> None:
+        self.world = world
+        self.plan = plan
+        self.model = model
+        self.optimizer = optimizer
+        self.lr_schedule = lr_schedule or LRSchedule(style="constant")
+        self.policy = policy
+        self.forward_step = forward_step
+        self.seed = seed
+        self.rotary_bases = rotary_bases or {}
+        self.loggers = list(loggers)
+        self.callbacks = list(callbacks)
+        self.options = TrainerOptions(**options)
+        self.options.check()
+        directory = self.options.directory
+        self.directory: Path | None = None if directory is None else local_path(directory, "directory")
+        self.stopped = False
+        self._state = self._initial_state()
+        self._console = Console(world.rank, quiet=not self.options.log_interval)
+        self._stopper = Stopper(world, self.options.save_interval_minutes)
+        self._decided: Start | None = None  # the recipe finds the start before it builds the model
         self._checkpointer: Checkpointer | None = None
         self._was_iterated = False
+        self._is_running = False
         self._stop_reason = "the script"
         self._step_at_start: int | None = None
-        self._can_resume = False  # whether the same job would find its checkpoints
-        # `_start` makes these, once it is known where the run begins.
+        # `_start` makes these.
         self._setup: Setup
         self._stepper: Stepper
         self._evaluator: Evaluator
-        self.stopped: bool = False
-        """Whether `run` ended before the plan and its last evaluation did."""
+
+    @classmethod
+    def from_config(
+        cls,
+        path: StrPath,
+        *,
+        flags: Sequence[str] = (),
+        callbacks: Sequence[Callback] = (),
+        loggers: Sequence[Logger] = (),
+        forward_step: ForwardStep | None = None,
+    ) -> Self:
+        """The Trainer that `pretrain --config` would run. All ranks call this, in place of `initialize`.
+
+        Args:
+            path: A YAML file of `pretrain`'s flags.
+            flags: Further words of its command line, which win over the file.
+            callbacks: They follow the recipe's own.
+            loggers: Likewise.
+            forward_step: In place of that of the GPT model.
+        """
+        trainer = cls.from_options(Parser(PretrainOptions).parse([f"--config={os.fspath(path)}", *flags]))
+        trainer.callbacks += callbacks
+        trainer.loggers += loggers
+        trainer.forward_step = forward_step
+        return trainer
+
+    @classmethod
+    def from_options(cls, options: PretrainOptions) -> Self:
+        """The recipe's Trainer."""
+        built = build(options)
+        trainer = cls(**built.keywords)
+        trainer._decided = built.start
+        return trainer
+
+    def _initial_state(self) -> TrainingState:
+        """The state before step 1. `policy` becomes the copy that the run works on."""
+        if unused := self.rotary_bases.keys() - {*self.plan.data_by_seq_length, *self.plan.given_lengths}:
+            raise ConfigError(f"there is a rope base for the sequence length {min(unused)}, which no stage has.")
+        model = chunks.as_list(self.model)
+        named, given_policies = by_name(self.optimizer, self.policy)
+        chunks.check_wrapped(model)
+        saved = bool(self.options.directory or self.options.load)
+        if saved:
+            own.check_can_be_saved(model[0])
+        optimizers.check_usable(named, saved)
+        policies = {name: copy.deepcopy(given_policies.get(name, StepPolicy())) for name in named}
+        for name, policy in policies.items():
+            policy.clip_norm = policy.clip_norm or optimizers.members(named[name])[0].config.clip_grad or None
+        if isinstance(self.policy, StepPolicy):
+            (self.policy,) = policies.values()
+        elif self.policy is not None:
+            self.policy = policies
+        rope = RopeStages(model, self.rotary_bases)
+        return TrainingState(model, named, policies, rope, origin=chunks.origin_of(model[0]))
 
     @property
     def step(self) -> int:
@@ -169,6 +197,22 @@ class Trainer:
         """Have all ranks save and stop before the next step. One rank may call this alone."""
         self._stopper.requested = True
 
+    def log(self, values: Mapping[str, float]) -> None:
+        """Add numbers of your own to every log, under the last step. Rank 0's count, and it is no collective.
+
+        Args:
+            values: By name. A name may not be one of the Trainer's own, such as "loss".
+        """
+        if not self._is_running:
+            raise ConfigError("the logs are open only inside the loop over run(), and in callbacks.")
+        if taken := [name for name in values if name in StepRow.__struct_fields__ or not isinstance(name, str)]:
+            raise ConfigError(f"{taken[0]!r} cannot be logged: a name is a text, and none of the Trainer's own.")
+        try:
+            numbers = {name: float(value) for name, value in values.items()}
+        except (TypeError, ValueError, RuntimeError):
+            raise ConfigError(f"only single numbers can be logged, not {values!r:.200}.") from None
+        self._stepper.loggers.log_values(self.step, numbers)
+
     def save(self) -> None:
         """Save a checkpoint now, and wait for it. All ranks call this, from inside the loop over `run()`."""
         if self._checkpointer is None:
@@ -185,12 +229,12 @@ class Trainer:
             The result for each name. Before the loop, it is that of the weights that the run will begin with.
         """
         sets = self.plan.with_chosen_packing().valid if sets is None else sets
-        if not sets or not (self.eval_iters or self.full_validation):
+        if not sets or not (self.options.eval_iters or self.options.full_validation):
             raise ConfigError("an evaluation needs a validation set, and eval_iters above 0 or full_validation.")
         if self._step_at_start is None:
-            Setup(self, self._state, self._console, ExitStack()).load_starting_weights()
-        batches = None if self.full_validation else self.eval_iters
-        batch_size = self.eval_batch_size or self.plan.batch.final_size
+            self._new_setup(ExitStack()).load_starting_weights()
+        batches = None if self.options.full_validation else self.options.eval_iters
+        batch_size = self.options.eval_batch_size or self.plan.batch.final_size
         return evaluate_sets(self.world, self._state.chunks, sets, self.forward_step, batches, batch_size)
 
     def restore(self) -> None:
@@ -202,7 +246,7 @@ class Trainer:
         with self.world.together():
             self._stepper.loggers.start(self.step)
             self._stepper.loggers.raise_failure()
-        self._console.info(f"Went back to {checkpoint.path}: step {self.step}, {self.consumed_samples} samples")
+        self._console.info(f"Went back to {checkpoint}: step {self.step}, {self.consumed_samples} samples")
 
     # The loop.
 
@@ -227,32 +271,68 @@ class Trainer:
                 raise
             self._finish()
 
+    def _new_setup(self, cleanup: ExitStack) -> Setup:
+        return Setup(
+            world=self.world,
+            plan=self.plan,
+            state=self._state,
+            options=self.options,
+            schedule=self.lr_schedule,
+            forward_step=self.forward_step,
+            seed=self.seed,
+            rotary_bases=self.rotary_bases,
+            loggers=self.loggers,
+            console=self._console,
+            decided=self._decided,
+            cleanup=cleanup,
+        )
+
     def _start(self, cleanup: ExitStack) -> None:
         if self._step_at_start is not None:
             raise ConfigError("a Trainer runs once. Make a new one to resume.")
         cleanup.enter_context(signals.listening())
-        self._setup = Setup(self, self._state, self._console, cleanup)
-        self._stepper, self._checkpointer = self._setup.run()
-        self._can_resume = self._checkpointer is not None
-        self._evaluator = Evaluator(self._stepper.scheduler, self._stepper.loggers, self._may_go_on_evaluating)
+        self._setup = self._new_setup(cleanup)
+        stepper, checkpointer = self._stepper, self._checkpointer = self._setup.run()
         self._step_at_start = self.step
-        self.plan = self._stepper.plan
+        self.plan = stepper.plan
+        self._evaluator = Evaluator(stepper.scheduler, stepper.loggers, self._may_evaluate_further)
+        has_resumed = checkpointer is not None and checkpointer.saved_step is not None
+        self.callbacks.insert(
+            0, PeriodicEvaluation(self._evaluator, stepper.loaders, self.options.eval_interval, has_resumed)
+        )
+        if checkpointer:
+            checkpointer.on_saved = self._after_save
+        for callback in self.callbacks:
+            cleanup.callback(callback.close)
+        self._is_running = True
 
     def _steps(self) -> Iterator[StepResult]:
-        if self._checkpointer and self._checkpointer.saved_step is not None:
-            self._evaluator.catch_up(self.step, self._sets_due(), self._checkpointer.folder)
-        while self.step < self.plan.steps and not self.stopped:
+        for callback in self.callbacks:
+            callback.on_start(self)
+        if self._checkpointer and self.options.rollback_on_spike and self.step and not self._checkpointer.newest_step:
+            self._save(self._checkpointer)  # a branch may have to roll back to where it left its parent
+        while self._has_steps_left():
+            for callback in self.callbacks:
+                callback.before_step(self)
             result = self._stepper.take_step()
             if self._rolls_back(result):
                 continue
             if self._checkpointer:
                 self._save_if_due(self._checkpointer)  # before the evaluation, which can fail or be cut off
-            result.evaluations.update(self._evaluator.evaluate(self.step, self._sets_due()))
+            for callback in self.callbacks:
+                callback.after_step(self, result)
             yield result
-            if self.step < self.plan.steps and not self.stopped:
+            if self._has_steps_left():
                 self._stop_if_asked()
-            if self._stopper.save_is_due and self.step < self.plan.steps and not self.stopped:
+            if self._has_steps_left() and self._stopper.save_is_due:
                 self._save_for_the_time()
+
+    def _has_steps_left(self) -> bool:
+        return self.step < self.plan.steps and not self.stopped
+
+    def _after_save(self, checkpoint: Path) -> None:
+        for callback in self.callbacks:
+            callback.after_save(self, checkpoint)
 
     def _rolls_back(self, result: StepResult) -> bool:
         recovery = self._stepper.recovery
@@ -270,26 +350,20 @@ class Trainer:
     def _is_due(self, interval: int | None) -> bool:
         return interval is not None and self.step % interval == 0
 
-    def _sets_due(self) -> Mapping[str, EvaluationSet]:
-        loaders = self._stepper.loaders
-        if self.step == self.plan.steps:
-            return {**loaders.valid, **loaders.test}
-        if self._is_due(self.eval_interval):
-            return loaders.valid
-        return {}
-
     def _save_if_due(self, checkpointer: Checkpointer) -> None:
         checkpointer.poll()
-        if not self.async_save:
+        if not self.options.async_save:
             checkpointer.wait()
         if self.step == self.plan.steps:
             self._save(checkpointer)
-        elif self._is_due(self.save_interval) or (self.rollback_on_spike and checkpointer.newest_step is None):
-            self._save(checkpointer, background=self.async_save)
+        elif self._is_due(self.options.save_interval) or (
+            self.options.rollback_on_spike and checkpointer.newest_step is None
+        ):
+            self._save(checkpointer, background=self.options.async_save)
 
     def _save_for_the_time(self) -> None:
         if self._checkpointer:
-            self._save(self._checkpointer, background=self.async_save, timed=True)
+            self._save(self._checkpointer, background=self.options.async_save, timed=True)
             return
         try:  # nobody has asked for this, so its failure must not end the run
             checkpointer = self._setup.adopt_new_folder(self._stepper)
@@ -301,6 +375,8 @@ class Trainer:
             return
         self._checkpointer = checkpointer
         self.directory = path = checkpointer.folder.path
+        checkpointer.on_saved = self._after_save
+        self._after_save(checkpointer.folder.checkpoint(self.step))
         self._console.warning(f"the run has no directory, so it is saved in {path}. To resume, give --save {path}")
 
     def _save(
@@ -317,10 +393,12 @@ class Trainer:
         health = self._state.health
         checkpointer = self._checkpointer
         chunks.gather_weights(self._state.chunks)
-        complaint = health.complaint() or self._evaluator.complaint(self.step)
-        if complaint and not self.stopped:
+        failure_reason = health.failure_reason() or self._evaluator.failure_reason(self.step)
+        if failure_reason and not self.stopped:
             advice = divergence.way_back(checkpointer, health)
-            raise TrainingError(f"the run has reached its last step, but {complaint}. {advice}")
+            raise TrainingError(f"the run has reached its last step, but {failure_reason}. {advice}")
+        for callback in self.callbacks:
+            callback.on_end(self)
         with self.world.together():
             self._stepper.loggers.close()
             self._stepper.loggers.raise_failure()
@@ -332,6 +410,7 @@ class Trainer:
             signals.state.status = signals.FINISHED  # the launcher takes its exit status from there
 
     def _note_ending(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._is_running = False
         if isinstance(error, Exception):
             self._stepper.loggers.log_failure(error)
         if self._checkpointer is None:
@@ -344,16 +423,16 @@ class Trainer:
             self._checkpointer.note_ending("finished", None)
 
     def _stop_if_asked(self) -> None:
-        stop = self._stopper.decide(self.exit_duration_in_mins)
-        if stop is None and self._is_due(self.exit_interval):
+        stop = self._stopper.decide(self.options.exit_duration_in_mins)
+        if stop is None and self._is_due(self.options.exit_interval):
             stop = Stop("the exit interval", imposed=False)
         if stop is not None:
             self._stop(stop)
 
-    def _may_go_on_evaluating(self) -> bool:
+    def _may_evaluate_further(self) -> bool:
         if self._checkpointer is None:
             return True  # nothing can be saved, so the numbers are all that the run has to give
-        stop = self._stopper.decide(self.exit_duration_in_mins)
+        stop = self._stopper.decide(self.options.exit_duration_in_mins)
         if stop and stop.by_signal:
             self._stop(stop)
         elif stop and stop.imposed:
@@ -366,7 +445,7 @@ class Trainer:
         self.stopped = True
         self._stop_reason = stop.reason
         signals.state.status = signals.STOPPED if stop.imposed else signals.FINISHED
-        signals.state.resumable = self._can_resume
+        signals.state.resumable = self.options.directory is not None  # the same job would not find a folder under runs/
         self._console.info(f"Stopped by {stop.reason} after step {self.step}")
 
     def _save_before_failing(self) -> None:

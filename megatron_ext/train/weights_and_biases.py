@@ -76,6 +76,9 @@ class WeightsAndBiases(Logger):
     def log_evaluation(self, step: int, name: str, evaluation: Evaluation) -> None:
         self._put({"step": step, **scalars_of_evaluation(name, evaluation)})
 
+    def log_values(self, step: int, values: Mapping[str, float]) -> None:
+        self._put({"step": step, **values})
+
     def log_failure(self, error: Exception) -> None:
         self._exit_code = 1
 

@@ -18,7 +18,7 @@ from megatron_ext.errors import ConfigError, ResumeError
 from megatron_ext.files import StrPath
 from megatron_ext.messages import get_logger
 from megatron_ext.runfolder.architecture import PLAIN, Architecture
-from megatron_ext.runfolder.folder import RunFolder, is_timed
+from megatron_ext.runfolder.folder import RunFolder, is_timed, no_checkpoint, reading
 from megatron_ext.runfolder.manifest import Manifest
 
 _POSITIONS = "embedding.position_embeddings.weight"
@@ -52,7 +52,8 @@ class SavedModel:
         """From the folder of one checkpoint."""
         if RunFolder(path).megatrons_checkpoint():
             return cls._read_stock(path)
-        manifest = Manifest.read(path)
+        with reading(path):
+            manifest = Manifest.read(path)
         data = manifest.history.plan.data
         source = data.sources[0] if isinstance(data, BlendDescription) else data
         seq_length = manifest.history.plan.lengths.length_at(max(0, manifest.consumed_samples - 1))
@@ -86,7 +87,7 @@ class SavedModel:
         return any(_LATENT_KEYS in key for key in table_of_contents.read(self.path).tensors)
 
     def completed(self, given: Mapping[str, Any], needs_vocabulary: bool = False) -> Self:
-        """With a value for every setting. Release 0.1.0 and Megatron's own loop leave some unrecorded.
+        """With a value for every setting. Old checkpoints and those of Megatron's own loop leave some unrecorded.
 
         Args:
             given: Values for those, by their names in `Architecture` or in Megatron's `TransformerConfig`.
@@ -153,7 +154,7 @@ def diverged_message(checkpoint: Path, manifest: Manifest | None) -> str:
     finding = f"{checkpoint} has diverged: its weights, or the loss that they give, are not finite."
     if manifest is None:
         return f"{finding} Take an earlier checkpoint."
-    healthy_step = manifest.health.healthy_step if manifest.health else manifest.step
+    healthy_step = manifest.health.healthy_step
     healthy = RunFolder(checkpoint.parent.parent).newest_up_to(min(healthy_step, manifest.step - 1))
     if healthy is None:
         return f"{finding} No checkpoint beside it is from before the trouble."
@@ -171,7 +172,7 @@ def find_checkpoints(run: StrPath, step: int | None = None, count: int = 1) -> l
     else:
         by_step = folder.megatrons_checkpoints() or folder.checkpoints_by_step()
     if not by_step:
-        raise ResumeError(f"there is no checkpoint in {folder.path}.")
+        raise no_checkpoint(folder.path)
     if step is not None and step not in by_step:
         raise ResumeError(f"{folder.path} has no checkpoint of step {step}, only of {sorted(by_step)!r:.300}.")
     newest, *older = [(saved, path) for saved, path in by_step.items() if step is None or saved <= step]

@@ -9,7 +9,7 @@ import megatron_ext as mx
 from megatron_ext import cli
 from megatron_ext.data.listing import Listing, read_list_file
 from megatron_ext.data.lists import PARTS, DataLists, DataPaths
-from megatron_ext.recipe.plan import plan_from
+from megatron_ext.job.plan import plan_from
 from megatron_ext.runfolder.history import History
 from tests.helpers import command, words, write_corpus
 
@@ -174,7 +174,7 @@ def test_a_run_on_ignored_weights_is_told_how_to_go_on(sources, order):
         plan = plan_with(train)
         return History.begin(trained.description, trained.batch).continued(plan.description, plan.batch, 8, False)
 
-    trained = plan_with(["data/a", "data/b"])  # what release 0.1.0 made of the object
+    trained = plan_with(["data/a", "data/b"])
     with pytest.raises(mx.ResumeError, match=r"as the run was trained.*list the prefixes alone") as refusal:
         resume({"data/a": 0.9, "data/b": 0.1})
     assert resume(["data/a", "data/b"]).earlier_data == ()

@@ -26,9 +26,8 @@ def test_a_stopped_rank_is_named_with_all_stacks_and_the_job_restarts(corpus, un
         assert (live["state"], live["steps"]) == ("running", 90) and live["seconds_left"] > 0 and live["step"] >= 7
         assert job.status() == 0
     assert "rank 1 is behind, and the job hung: its process was stopped" in job.log.read_text()
-    assert all(
-        "take_step" in log.read_text() or "_steps" in log.read_text() for log in Path("runs/logs").glob("*/rank-*")
-    )
+    stacks = [log.read_text() for log in Path("run").parent.rglob("rank-*.log")]
+    assert len(stacks) == 2 and all("take_step" in each or "_steps" in each for each in stacks)
     assert column("run") == unbroken
     done = status()
     assert (done["state"], done["alive"], done["restarts"], done["seconds_left"]) == ("finished", False, 1, 0)

@@ -159,7 +159,7 @@ def test_settings_that_are_changed_after_transformers_has_saved_a_folder(kind):
 def test_consistent_folders_give_no_warning_and_nor_does_what_transformers_saves(kind):
     for seed in range(FOLDERS // 3):
         ours, theirs = compare(write_folder(consistent_folder(random.Random(seed), kind), f"t{seed}"))
-        assert ours.doubts == [], seed
+        assert ours.warnings == [], seed
         theirs.save_pretrained(f"saved{seed}")
         saved, _ = compare(f"saved{seed}")
-        assert saved.doubts == [] and saved.vocabulary_digest == ours.vocabulary_digest, seed
+        assert saved.warnings == [] and saved.vocabulary_digest == ours.vocabulary_digest, seed

@@ -84,7 +84,7 @@ def test_a_file_that_is_named_stands_alone_and_the_settings_beside_it_are_mentio
 def test_a_token_counts_whichever_file_adds_it(main, settings, engine):
     tokenizer = load(write_folder(main | settings), engine=engine)
     assert encode(tokenizer, ["x<a>th"]) == [[ord("x"), 258, 256]]
-    assert (tokenizer.eod_token, tokenizer.vocab_size, tokenizer.doubts) == (258, 259, [])
+    assert (tokenizer.eod_token, tokenizer.vocab_size, tokenizer.warnings) == (258, 259, [])
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_files_that_disagree_give_a_warning_with_the_tokens_text(settings, end, 
 def test_a_class_that_overrules_tokenizer_json_gives_a_warning(config, ids, warning):
     main = tokenizer_json(post_processor=template(start=(END, 257)))
     tokenizer = load(write_folder({"tokenizer.json": main, CONFIG: config}))
-    assert encode(tokenizer, ["x"]) == [ids] and warning in " ".join(tokenizer.doubts)
+    assert encode(tokenizer, ["x"]) == [ids] and warning in " ".join(tokenizer.warnings)
 
 
 @pytest.mark.parametrize(

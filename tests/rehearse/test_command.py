@@ -100,9 +100,9 @@ def test_a_real_run_logs_its_predicted_peak(corpus):
         import contextlib
         import io
 
-        from megatron_ext.recipe.job import make_trainer
+        from megatron_ext.train.trainer import Trainer
 
-        trainer = make_trainer(
+        trainer = Trainer.from_options(
             cli.parse("pretrain", words(SMALL, "--predict-memory --train-iters 200 --data-path", corpus))
         )
         with contextlib.redirect_stdout(io.StringIO()) as output:

@@ -35,10 +35,10 @@ class LiveBytes(TorchDispatchMode):
 
 
 def real_peak(flags):
-    from megatron_ext.recipe.job import make_trainer
+    from megatron_ext.train.trainer import Trainer
 
     with LiveBytes() as live:
-        trainer = make_trainer(cli.parse("pretrain", flags))
+        trainer = Trainer.from_options(cli.parse("pretrain", flags))
         for result in trainer.run():
             if result.step == 1:
                 live.peak = 0

@@ -2,7 +2,6 @@
 
 import os
 import re
-import re
 import shutil
 import signal
 from contextlib import redirect_stderr

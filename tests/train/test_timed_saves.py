@@ -42,9 +42,9 @@ def slowly(make, until=None, after_step=lambda trainer, step: None, ranks=1):
 
 def recipe(corpus, *flags):
     def make():
-        from megatron_ext.recipe.job import make_trainer
+        from megatron_ext.train.trainer import Trainer
 
-        return make_trainer(cli.parse("pretrain", words(BASE, *flags, "--data-path", corpus)))
+        return Trainer.from_options(cli.parse("pretrain", words(BASE, *flags, "--data-path", corpus)))
 
     return make
 

@@ -12,10 +12,10 @@ import megatron_ext as mx
 from megatron_ext.testing import run_on_ranks
 from megatron_ext.weights import configs
 from tests.helpers import TINY, column, command, files_in, pretrain
+from tests.job.test_defaults import stored, with_old_defaults
 from tests.preprocess import folders
 from tests.preprocess.test_chat import turns
 from tests.preprocess.test_chat_templates import IDS, PLAIN, call, calling, tokenizer
-from tests.recipe.test_defaults import stored, with_old_defaults
 from tests.train.support import train
 from tests.weights.support import LLAMA, SHORT, config_in, export, tensors_in
 

@@ -11,7 +11,7 @@ from megatron_ext.distcp import table_of_contents
 from megatron_ext.mcore import VERSION
 from megatron_ext.testing import run_on_ranks
 from tests.helpers import RAMP, TINY, column, command, pretrain, process, records, words
-from tests.recipe.test_like_stock import JOBS
+from tests.job.test_like_stock import JOBS
 from tests.weights.support import LLAMA, evaluate
 
 
@@ -55,11 +55,11 @@ def test_bad_flags_are_refused(flags, message):
 
 def test_one_call_loads_a_model_and_the_trainer_evaluates_on_request(corpus, run):
     def work():
-        from megatron_ext.recipe.job import make_trainer
+        from megatron_ext.train.trainer import Trainer
 
         flags = "--make-vocab-size-divisible-by 2 --full-validation --save again --load"
         options = words(TINY, RAMP, LLAMA, "--data-path", corpus, flags, run / "checkpoints/step_00000004")
-        trainer = make_trainer(cli.parse("pretrain", options))
+        trainer = Trainer.from_options(cli.parse("pretrain", options))
         valid = trainer.plan.valid["valid"]
         loaded = mx.evaluate(trainer.world, mx.load_model(trainer.world, run, step=4), valid).loss
         before = trainer.evaluate()["valid"].loss

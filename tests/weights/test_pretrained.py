@@ -182,3 +182,16 @@ def test_a_revision_is_pinned_and_a_gate_is_explained(corpus, hub):
     result = process("launch --cpu --nproc 1 pretrain --save run", *job, "owner/open --revision v1", env=hub)
     assert result.returncode == 0, result.stderr
     assert "1" * 40 in Path("run/config.yaml").read_text()
+
+
+def test_a_run_that_began_with_one_model_refuses_another_but_follows_a_move(corpus, exported):
+    def job(model):
+        return pretrain(1, corpus, "run", "--exit-interval 1 --from-pretrained", model, base=SHORT)
+
+    for name in "ab":
+        shutil.copytree(exported, name)
+    job("a")
+    with pytest.raises(mx.ResumeError, match="descends from .*/a, so the weights of .*/b would not be used"):
+        job("b")
+    Path("a").rename("moved")
+    assert "Resumed" in job("moved")

@@ -15,8 +15,8 @@ from megatron_ext.distcp import pickles
 from megatron_ext.mcore import VERSION
 from megatron_ext.testing import run_on_ranks
 from tests.helpers import column, command, pretrain, words
-from tests.recipe.test_like_stock import COMMON, GROUPED, stock_job
-from tests.recipe.test_like_stock import JOBS as LIKE_STOCK
+from tests.job.test_like_stock import COMMON, GROUPED, stock_job
+from tests.job.test_like_stock import JOBS as LIKE_STOCK
 from tests.weights.support import config_in, evaluate, export
 
 needs_the_wheel = pytest.mark.skipif(VERSION < (0, 21), reason="the example script is for megatron-core 0.21")

@@ -14,7 +14,7 @@ from megatron_ext.errors import ConfigError
 from megatron_ext.mcore.model.chunks import as_list, check_wrapped, named_parameters, unwrap
 from megatron_ext.mcore.optim import fused, main_weights, settings
 from megatron_ext.mcore.runtime import backend, groups
-from megatron_ext.step.policy import DEFAULT_NAME, SkipReason, StepPolicy, Update
+from megatron_ext.step.policy import DEFAULT_NAME, SkipReason, StepPolicy, Update, apply_updates
 
 
 def build_optimizer(
@@ -186,24 +186,22 @@ def update(
 ) -> tuple[dict[str, Update], dict[str, float]]:
     """Clip and step as each policy decides, given the norms from `measure` on which all ranks have agreed.
 
-    The gradients count as multiplied by `gradient_factor`. With `skip`, the step is skipped for that reason, and the
-    policies do not hear of it.
+    The gradients count as multiplied by `gradient_factor`. `skip` is a reason to skip the step unjudged.
 
     Returns:
         What became of each optimizer's step, and the metrics that their settings ask for.
     """
     counting = [each for each in optimizers.values() if members(each)[0].config.log_num_zeros_in_grad]
     metrics = {"num_zeros": float(sum(each.count_zeros() for each in counting))} if counting else {}
-    # All decide before any steps: a policy may end the run, and must not leave it with half an update.
-    updates = {}
-    for name, norm in zip(optimizers, norms, strict=True):
-        norm *= gradient_factor
-        updates[name] = Update(norm, skip, 1.0) if skip else policies[name].decide(norm, step)
-    for name, optimizer in optimizers.items():
-        if not updates[name].skipped:
-            for member in members(optimizer):
-                fused.scale_gradients(member, gradient_factor * min(updates[name].clip_factor, 1))
-            optimizer.step_with_ready_grads()
+
+    def clip_and_step(name: str, clip_factor: float) -> None:
+        for member in members(optimizers[name]):
+            fused.scale_gradients(member, gradient_factor * clip_factor)
+        optimizers[name].step_with_ready_grads()
+
+    true_norms = {name: gradient_factor * norm for name, norm in zip(optimizers, norms, strict=True)}
+    updates = apply_updates(true_norms, policies, clip_and_step, step, skip)
+    for optimizer in optimizers.values():
         optimizer.zero_grad()
     return updates, metrics
 

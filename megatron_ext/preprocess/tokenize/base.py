@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple, Self, TypeAlias
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 import msgspec
 import numpy as np
@@ -15,9 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from megatron_ext.corpus.sidecar import TokenizerRecord
-
-if TYPE_CHECKING:
-    from megatron_ext.preprocess.tokenize.outline import AddedToken
+from megatron_ext.preprocess.tokenize.outline import AddedToken, Frame
 
 Engine: TypeAlias = Literal["auto", "fastokens", "tokenizers"]
 
@@ -41,18 +39,6 @@ class TokenizerSpec:
     def names_folder(self) -> bool:
         """Whether the settings beside `file` apply. A file that is named itself stands alone."""
         return self.file != Path(os.path.expanduser(self.name))
-
-
-class Frame(NamedTuple):
-    """The ids that a tokenizer puts around each text by itself."""
-
-    start: tuple[int, ...] = ()
-    end: tuple[int, ...] = ()
-
-    @property
-    def ids(self) -> tuple[int, ...]:
-        """Those of both sides."""
-        return self.start + self.end
 
 
 class Encoded(NamedTuple):
@@ -92,7 +78,7 @@ class Tokenizer(ABC):
         added_tokens: Those that are found in a text before it is split.
         special_ids: The special tokens that a text can spell.
         splits_special_tokens: Whether such a spelling is encoded as ordinary text.
-        doubts: A warning for each way in which its files disagree or look wrong.
+        warnings: A warning for each way in which its files disagree or look wrong.
     """
 
     spec: TokenizerSpec
@@ -104,10 +90,10 @@ class Tokenizer(ABC):
     extends: str | None = None
     settings_digest: str | None = None
     frame: Frame = Frame()
-    added_tokens: Sequence["AddedToken"] = ()
+    added_tokens: Sequence[AddedToken] = ()
     special_ids: frozenset[int] = frozenset()
     splits_special_tokens: bool = True
-    doubts: Sequence[str] = ()
+    warnings: Sequence[str] = ()
 
     @abstractmethod
     def encode(self, texts: list[str]) -> Encoded:

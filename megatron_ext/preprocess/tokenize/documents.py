@@ -76,19 +76,19 @@ class DocumentEncoder:
             lengths[last_sequences] += 1
         return TokenizedDocuments(tokens, lengths.astype("<i4"), counts.astype("<i4"))
 
-    def doubts(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """The text of a warning for each thing that looks wrong, in the tokenizer's files or in how it is used."""
         tokenizer = self.tokenizer
-        doubts = list(tokenizer.doubts)
+        warnings = list(tokenizer.warnings)
         end = self.eod_token
         if self.append_eod and end is not None and tokenizer.frame.end[-1:] == (end,):
-            doubts.append(
+            warnings.append(
                 f"it ends each text with {tokenizer.show(end)} by itself, so with --append-eod each document ends with "
                 "that token twice, as in Megatron. To have it once, leave out --append-eod or add --no-special-tokens."
             )
         if end is not None and tokenizer.special_ids and end not in tokenizer.special_ids:
-            doubts.append(f"the end token {tokenizer.show(end)} is no special token, so ordinary text may hold it.")
-        return [f"the tokenizer {self.spec.name}: {doubt}" for doubt in doubts]
+            warnings.append(f"the end token {tokenizer.show(end)} is no special token, so ordinary text may hold it.")
+        return [f"the tokenizer {self.spec.name}: {warning}" for warning in warnings]
 
     def count_spelled(self, documents: TokenizedDocuments) -> int:
         """How many special tokens in a result of `encode` come from the texts themselves."""

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from megatron_ext.preprocess.tokenize.base import Frame
-from megatron_ext.preprocess.tokenize.outline import AddedToken, Outline
+from megatron_ext.preprocess.tokenize.outline import AddedToken, Frame, Outline
 from megatron_ext.preprocess.tokenize.settings import FolderSettings, special
 
 _CUSTOMARY_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")

@@ -31,20 +31,20 @@ class Conversion(NamedTuple):
     tokenizer_json: bytes
     pieces: dict[str, int]
     settings: FolderSettings
-    doubts: list[str]
+    warnings: list[str]
 
 
 def convert(path: Path, settings: FolderSettings) -> Conversion:
     """Convert the model at `path` as the class in `settings` does."""
     proto = _read(path)
     trainer = proto.trainer_spec
-    doubts = []
+    warnings = []
     matched_types = [_CONTROL]
     if settings.family == "Llama":
         steps = _llama(proto, settings)
         matched_types.append(_USER_DEFINED)
         if trainer.model_type != _BPE or not trainer.byte_fallback:
-            doubts.append(
+            warnings.append(
                 f"Llama's class takes {path.name} for BPE with byte fallback, which it is not, and so may split text "
                 "otherwise and drop unknown characters. Name that file to use it as it is."
             )
@@ -61,7 +61,7 @@ def convert(path: Path, settings: FolderSettings) -> Conversion:
             }
             settings = replace(settings, numbered=numbered)
         if settings.family:
-            doubts.append(
+            warnings.append(
                 f"the class {settings.family}Tokenizer may have rules of its own for {path.name}, which are not "
                 "applied. Load it with transformers, and let save_pretrained write a tokenizer.json."
             )
@@ -71,7 +71,7 @@ def convert(path: Path, settings: FolderSettings) -> Conversion:
         if piece.type in matched_types
     ]
     tokenizer_json = msgspec.json.encode({"version": "1.0", "added_tokens": [], **steps})
-    return Conversion(tokenizer_json, _ids(proto), replace(settings, fallback_extra=matched), doubts)
+    return Conversion(tokenizer_json, _ids(proto), replace(settings, fallback_extra=matched), warnings)
 
 
 def standing_alone(path: Path) -> bytes:

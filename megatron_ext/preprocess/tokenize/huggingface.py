@@ -10,7 +10,7 @@ import xxhash
 
 from megatron_ext.corpus.sidecar import TokenizerRecord
 from megatron_ext.errors import ConfigError, CorpusError
-from megatron_ext.preprocess.tokenize import digits, doubts, files, folder
+from megatron_ext.preprocess.tokenize import conflicts, digits, files, folder
 from megatron_ext.preprocess.tokenize.base import ONE_THREAD, Encoded, Tokenizer, TokenizerSpec, vocabulary_digest
 from megatron_ext.preprocess.tokenize.engines import FastEngine, ReferenceEngine, reference_version, with_bpe_type
 from megatron_ext.preprocess.tokenize.outline import Outline
@@ -25,7 +25,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, spec: TokenizerSpec, path: Path) -> None:
         self.spec = spec
         self._path = path
-        self.doubts: list[str] = []
+        self.warnings: list[str] = []
         # The settings beside a file of another name may be those of another tokenizer.
         settings = read_settings(path.parent) if path.name in files.MAIN_FILES else FolderSettings()
         self._is_converted = bool(spec.merge_file) or path.name == "vocab.json" or path.suffix == ".model"
@@ -33,7 +33,7 @@ class HuggingFaceTokenizer(Tokenizer):
         if path.suffix == ".model":
             from megatron_ext.preprocess.tokenize.from_sentencepiece import convert
 
-            self._json, pieces, settings, self.doubts = convert(path, settings)
+            self._json, pieces, settings, self.warnings = convert(path, settings)
         elif self._is_converted:
             self._json = self._from_gpt2_files(settings)
         else:
@@ -51,7 +51,7 @@ class HuggingFaceTokenizer(Tokenizer):
                 f"({settings.family}Tokenizer). Load it with transformers, and let save_pretrained write that file."
             )
         if self.spec.names_folder and settings.model_type and not settings.family:
-            self.doubts.append(f"text is split in GPT-2's way, which may not be that of {settings.model_type!r}.")
+            self.warnings.append(f"text is split in GPT-2's way, which may not be that of {settings.model_type!r}.")
         merge_file = os.path.expanduser(self.spec.merge_file or self._path.with_name("merges.txt"))
         is_roberta = self.spec.names_folder and settings.family == "Roberta"
         return files.gpt2_json(self._path, Path(merge_file), match_end_token=not is_roberta)
@@ -65,7 +65,7 @@ class HuggingFaceTokenizer(Tokenizer):
             applied = FolderSettings()
             alone = folder.read(outline, applied, converted=self._is_converted)
             if not alone.gives_same_ids(reading, outline):
-                self.doubts.append(files.SETTINGS_UNUSED.format(path=self._path))
+                self.warnings.append(files.SETTINGS_UNUSED.format(path=self._path))
             reading = alone
         self._reading = reading
         self.vocab_size = max([max(reading.vocabulary.values()), *reading.frame.ids]) + 1
@@ -82,12 +82,12 @@ class HuggingFaceTokenizer(Tokenizer):
             for token in reading.added_tokens
             if token.special and token.id != outline.model.unk_id and token.content != outline.model.unk_token
         )
-        self.doubts += doubts.about_added_tokens(outline, applied, reading, self._path.name)
-        self.doubts += doubts.about_end_token(self, outline, settings, reading)
-        self.doubts += doubts.about_steps(self, outline, applied, reading)
+        self.warnings += conflicts.about_added_tokens(outline, applied, reading, self._path.name)
+        self.warnings += conflicts.about_end_token(self, outline, settings, reading)
+        self.warnings += conflicts.about_steps(self, outline, applied, reading)
         if not self._is_converted:
-            self.doubts += doubts.about_overruled(self, self._written, applied, reading)
-        self.doubts += doubts.about_size(self, applied)
+            self.warnings += conflicts.about_overruled(self, self._written, applied, reading)
+        self.warnings += conflicts.about_size(self, applied)
         self._settle_json(applied)
 
     def _settle_json(self, settings: FolderSettings) -> None:
@@ -199,7 +199,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return record
 
     def can_decode(self, digest: str) -> bool:
-        """Also a corpus that was made from the main file alone, as release 0.1.0 read a folder."""
+        """Also a corpus that was made from the main file alone."""
         return digest == self.vocabulary_digest or digest == vocabulary_digest(self._written_vocabulary)
 
 

@@ -1,8 +1,20 @@
 """The fields of a tokenizer.json that we look at ourselves. The libraries read the whole file."""
 
+from typing import NamedTuple
+
 import msgspec
 
-from megatron_ext.preprocess.tokenize.base import Frame
+
+class Frame(NamedTuple):
+    """The ids that a tokenizer puts around each text by itself."""
+
+    start: tuple[int, ...] = ()
+    end: tuple[int, ...] = ()
+
+    @property
+    def ids(self) -> tuple[int, ...]:
+        """Those of both sides."""
+        return self.start + self.end
 
 
 class AddedToken(msgspec.Struct, frozen=True):

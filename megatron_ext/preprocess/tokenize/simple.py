@@ -67,7 +67,7 @@ class SentencePieceTokenizer(Tokenizer):
         self.vocabulary_digest = vocabulary_digest({model.id_to_piece(token): token for token in range(len(model))})
         self.files_digest = xxhash.xxh3_128_hexdigest(data)
         if path.name in files.MAIN_FILES and self._folder_adds_tokens(path.parent):
-            self.doubts = [files.SETTINGS_UNUSED.format(path=path)]
+            self.warnings = [files.SETTINGS_UNUSED.format(path=path)]
 
     def as_json(self) -> bytes:
         from megatron_ext.preprocess.tokenize.from_sentencepiece import standing_alone

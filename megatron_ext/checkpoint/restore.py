@@ -1,0 +1,140 @@
+"""Finding a whole checkpoint, and loading it into a `TrainingState`. All ranks call these functions together."""
+
+import copy
+import math
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from msgspec import UNSET
+
+from megatron_ext.background import Task
+from megatron_ext.batch import SeqLengthSchedule
+from megatron_ext.checkpoint import stock
+from megatron_ext.checkpoint.state import TrainingState
+from megatron_ext.errors import ResumeError
+from megatron_ext.job.start import Start, read_start
+from megatron_ext.job.training_options import TrainerOptions
+from megatron_ext.mcore.checkpoint.reader import TensorReader
+from megatron_ext.mcore.model.architecture import architecture_of
+from megatron_ext.mcore.model.chunks import unwrap
+from megatron_ext.parallel import World
+from megatron_ext.runfolder.architecture import FREE_IN_A_NEW_RUN, Architecture
+from megatron_ext.runfolder.folder import RunFolder, reading
+from megatron_ext.runfolder.manifest import DamagedError, Manifest
+
+
+def find_start(world: World, options: TrainerOptions, settings: str) -> Start:
+    """Rank 0 chooses, and all ranks check the chosen checkpoint's files. If one is damaged, it chooses again."""
+    damaged: dict[Path, str] = {}
+    while True:
+        start = world.from_rank_0(partial(read_start, options, settings, damaged))
+        if start.path is None or start.manifest is None:
+            return start
+        folder = RunFolder((options.directory if start.is_own else options.load) or "").path
+        path = folder / start.path.relative_to(world.broadcast_object(folder))  # a node may mount it elsewhere
+        try:
+            verify(world, path, start.manifest)
+        except DamagedError as error:
+            damaged[start.path] = str(error)
+        else:
+            return replace(start, path=path)
+
+
+def verify(world: World, path: Path, manifest: Manifest) -> None:
+    """The ranks share out a checkpoint's files, and raise `DamagedError` unless all match their checksums."""
+
+    def find_damage(task: Task[str | None]) -> str | None:
+        """A file that cannot be read is an error, even if another rank has found damage."""
+        try:
+            for name in sorted(manifest.files, key=_by_writer)[world.rank :: world.size]:
+                manifest.files[name].check(path / name)
+                task.beat()
+        except DamagedError as error:
+            return str(error)
+        return None
+
+    damage = Task(world, find_damage).result()
+    if world.any_rank(damage is not None):
+        raise DamagedError(next(each for each in world.gather_objects(damage) if each))
+
+
+def _by_writer(name: str) -> tuple[float, str]:
+    """On the same layout, a rank then checks the file that it is about to load, and finds that in its page cache."""
+    match = re.match(r"__(\d+)_", name)
+    return (int(match[1]) if match else math.inf, name)
+
+
+def restore(
+    world: World, state: TrainingState, start: Start, lengths: SeqLengthSchedule, *, with_optimizers: bool = True
+) -> None:
+    """Make `state` what it was when the checkpoint was saved. Without `with_optimizers`, those stay as they are.
+
+    If the run's `lengths` change right after the checkpoint, so may the rope.
+    """
+    if start.stock:
+        stock.restore(world, state, start.stock, with_optimizers)
+    path, manifest = start.path, start.manifest
+    if path is None or manifest is None:
+        return
+    last_length, next_length = map(
+        lengths.length_at, (max(0, manifest.consumed_samples - 1), manifest.consumed_samples)
+    )
+    state.rope.select(last_length)
+    _check_architecture(state, path, manifest, free=FREE_IN_A_NEW_RUN if next_length != last_length else ())
+    if with_optimizers and manifest.optimizers.keys() != state.optimizers.keys():
+        raise ResumeError(f"{path} holds the optimizers {list(manifest.optimizers)}, not {list(state.optimizers)}.")
+    with reading(path):
+        reader = TensorReader(world, path)
+        reader.load_weights(state.chunks)
+        for name, optimizer in state.optimizers.items():
+            if with_optimizers:
+                reader.load_optimizer(optimizer, state.chunks, manifest.optimizers[name])
+            else:
+                optimizer.reload_model_params()
+    _inherit(state, manifest)
+    state.defaults = manifest.defaults
+    if state.defaults < 2 and getattr(model := unwrap(state.chunks[0]), "has_default_balancing", False):
+        model.config.moe_aux_loss_coeff = 0.0
+    state.step = manifest.step
+    state.consumed_samples = manifest.consumed_samples
+    state.health = copy.copy(manifest.health)
+
+
+def restore_weights(world: World, state: TrainingState, start: Start) -> None:
+    """Take the weights alone, if the start has a checkpoint."""
+    if start.stock:
+        stock.restore_weights(world, state, start.stock, new_run=True)
+    if start.path is None or start.manifest is None:
+        return
+    _check_architecture(state, start.path, start.manifest, free=FREE_IN_A_NEW_RUN)
+    with reading(start.path):
+        TensorReader(world, start.path).load_weights(state.chunks)
+    for optimizer in state.optimizers.values():
+        optimizer.reload_model_params()  # in 16 bits, it trains fp32 copies
+    _inherit(state, start.manifest)
+
+
+def unrecorded_settings(stored: Architecture, running: Architecture) -> str | None:
+    """A warning, if the checkpoint is from a release that recorded only some of the model's settings."""
+    if stored.further_settings is not UNSET:
+        return None
+    listed = ", ".join(f"{name}={value}" for name, value in (running.further_settings or {}).items())
+    return (
+        "the checkpoint records only the model's main settings, so the others, such as the kind of routing, are taken "
+        f"from this job: {listed or 'all at their defaults'}. Make sure that the run was trained with these."
+    )
+
+
+def _inherit(state: TrainingState, manifest: Manifest) -> None:
+    state.origin = manifest.origin or state.origin
+    state.taken_over = manifest.taken_over
+
+
+def _check_architecture(state: TrainingState, path: Path, manifest: Manifest, free: Collection[str]) -> None:
+    for name, stored, running in manifest.model.differences(architecture_of(state.chunks[0])):
+        if name not in free:
+            way_out = " It may change only with the sequence length." if name in FREE_IN_A_NEW_RUN else ""
+            raise ResumeError(f"{path} holds a model with {name} {stored}, and this one has {running}.{way_out}")

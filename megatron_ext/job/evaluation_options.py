@@ -1,0 +1,42 @@
+"""The options of `evaluate`."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from megatron_ext import limits
+from megatron_ext.errors import ConfigError
+from megatron_ext.job.saved_options import SavedOptions
+from megatron_ext.options import REQUIRED, BatchSize, NonNegativeInt, Options, Range, RankCount, argument, group, option
+
+PRETRAINED_SEQ_LENGTH = 2048
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(Options):
+    run: str | None = argument(
+        "a run folder or one checkpoint, ours or of Megatron's own loop", default=None, metavar="RUN"
+    )
+    from_pretrained: str | None = option(None, "a Hugging Face model, in place of RUN", metavar="NAME|DIR")
+    revision: str | None = option(None, "its branch, tag or commit on the hub", needs="from_pretrained")
+    data_path: tuple[str, ...] = option(REQUIRED, "the corpora; every token of each counts once", metavar="PREFIX")
+    split: str | None = option(None, "take only the validation share of this split, as in 969,30,1")
+    seq_length: Annotated[int, Range(1, limits.SEQ_LENGTH)] | None = option(
+        None, f"the tokens in a sample (default: the run's; for a pretrained model, up to {PRETRAINED_SEQ_LENGTH})"
+    )
+    eod_token: NonNegativeInt | None = option(None, "the end token of corpora without a sidecar", metavar="ID")
+    bf16: bool = option(False, "compute in bfloat16, and not in fp32", one_of="precision")
+    fp16: bool = option(False, "compute in float16", one_of="precision")
+    json: bool = option(False, "print one JSON object")
+    micro_batch_size: BatchSize = option(1, "the samples in one forward pass")
+    tensor_model_parallel_size: RankCount = option(1, "under `launch`: the ranks that share each layer's weights")
+    pipeline_model_parallel_size: RankCount = option(1, "the stages over which the layers are spread")
+    expert_model_parallel_size: RankCount = option(1, "the ranks over which a layer's experts are spread")
+    sequence_parallel: bool = option(False, "spread the sequence over the tensor-parallel ranks, as experts need")
+    saved: SavedOptions = group(SavedOptions, "the checkpoint")
+
+    def check(self) -> None:
+        self.check_combinations()
+        if (self.run is None) == (self.from_pretrained is None):
+            raise ConfigError("give either a run folder or --from-pretrained.")
+        if self.run is None and (changed := self.saved.changed()):
+            raise ConfigError(f"{next(iter(changed.values())).flag} is for a run, and not for --from-pretrained.")

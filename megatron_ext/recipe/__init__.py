@@ -1,1 +1,0 @@
-"""The built-in GPT recipe: typed options, and the plan, layout, model and optimizer that they describe."""

@@ -1,0 +1,173 @@
+"""Work around the steps, on all ranks: `Callback`, and those that the recipe's flags ask for."""
+
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from megatron_ext.data.source import Source
+from megatron_ext.errors import TrainingError
+from megatron_ext.files import local_path
+from megatron_ext.job import stored_config
+from megatron_ext.job.options import PretrainOptions
+from megatron_ext.job.training_options import ProcessOptions
+from megatron_ext.mcore.model import chunks
+from megatron_ext.parallel import World
+from megatron_ext.plan import Plan
+from megatron_ext.runfolder.folder import RunFolder
+from megatron_ext.train.results import Evaluation, StepResult
+
+
+class Run(Protocol):
+    """The type under which a callback knows the `Trainer`."""
+
+    world: World
+    plan: Plan
+    model: chunks.Model
+    directory: Path | None
+
+    @property
+    def step(self) -> int: ...
+    def log(self, values: Mapping[str, float]) -> None: ...
+    def evaluate(self, sets: Mapping[str, Source] | None = None) -> dict[str, Evaluation]: ...
+    def save(self) -> None: ...
+    def request_stop(self) -> None: ...
+
+
+class Callback:
+    """Runs on all ranks, and so may use collectives. Override what you need, and pass it in `Trainer(callbacks=)`."""
+
+    def on_start(self, trainer: Run) -> None:
+        """The checkpoint, if any, is loaded, and the first step of this job follows.
+
+        Args:
+            trainer: The Trainer.
+        """
+
+    def before_step(self, trainer: Run) -> None:
+        """The step after `trainer.step` follows.
+
+        Args:
+            trainer: The Trainer.
+        """
+
+    def after_step(self, trainer: Run, result: StepResult) -> None:
+        """A step has been logged and, if that was due, saved and evaluated. One that causes a roll-back is left out.
+
+        Args:
+            trainer: The Trainer.
+            result: The step.
+        """
+
+    def after_save(self, trainer: Run, checkpoint: Path) -> None:
+        """A checkpoint has been published. With `async_save`, the run may be some steps further.
+
+        Args:
+            trainer: The Trainer.
+            checkpoint: Its folder.
+        """
+
+    def on_end(self, trainer: Run) -> None:
+        """The run has finished or stopped, without an error. The logs are still open.
+
+        Args:
+            trainer: The Trainer.
+        """
+
+    def close(self) -> None:
+        """The loop has been left in whatever way, perhaps on this rank alone. Use no collective."""
+
+
+@dataclass
+class StoredConfig(Callback):
+    """Writes `config.yaml` as soon as the run has a folder."""
+
+    options: PretrainOptions
+    is_stored: bool = False
+
+    def on_start(self, trainer: Run) -> None:
+        if self.is_stored or trainer.directory is None:
+            return
+        folder = RunFolder(trainer.directory)
+        options = replace(self.options, trainer=replace(self.options.trainer, directory=str(folder.path)))
+        trainer.world.from_rank_0(lambda: stored_config.store(options, folder))
+        self.is_stored = True
+
+    def after_save(self, trainer: Run, checkpoint: Path) -> None:
+        self.on_start(trainer)  # a timed save may have made the folder
+
+
+@dataclass
+class GarbageCollection(Callback):
+    """Collects on all ranks at once, as a collection on any one would hold up the others."""
+
+    options: ProcessOptions
+
+    def on_start(self, trainer: Run) -> None:
+        if self.options.manual_gc:
+            gc.disable()
+            gc.collect()
+
+    def after_step(self, trainer: Run, result: StepResult) -> None:
+        options = self.options
+        after_evaluation = options.manual_gc and options.manual_gc_eval and bool(result.evaluations)
+        if after_evaluation or (options.manual_gc_interval and result.step % options.manual_gc_interval == 0):
+            gc.collect()
+        if options.empty_unused_memory_level:
+            torch.cuda.empty_cache()
+
+    def close(self) -> None:
+        if self.options.manual_gc:
+            gc.enable()
+
+
+@dataclass
+class ReplicaCheck(Callback):
+    """Ends a run whose data-parallel replicas have drifted apart."""
+
+    interval: int
+
+    def after_step(self, trainer: Run, result: StepResult) -> None:
+        if result.step % self.interval:
+            return
+        if not chunks.replicas_are_identical(trainer.world, chunks.as_list(trainer.model)):
+            raise TrainingError(
+                f"after step {result.step}, the data-parallel replicas have different weights. A GPU may be faulty."
+            )
+
+
+@dataclass
+class Profiler(Callback):
+    """Marks some steps for Nsight Systems. With --use-pytorch-profiler, and on a CPU, it writes torch's trace."""
+
+    options: ProcessOptions
+    folder: str | None
+    _profiling: ExitStack = field(default_factory=ExitStack)
+
+    def before_step(self, trainer: Run) -> None:
+        if trainer.step == self.options.profile_step_start:
+            self.close()  # a roll-back may bring the step again
+            self._profiling.enter_context(self._profile(trainer))
+
+    def after_step(self, trainer: Run, result: StepResult) -> None:
+        if result.step == self.options.profile_step_end:
+            self.close()
+
+    def close(self) -> None:
+        self._profiling.close()
+
+    @contextmanager
+    def _profile(self, trainer: Run) -> Iterator[None]:
+        if trainer.world.device.type == "cuda" and not self.options.use_pytorch_profiler:
+            with torch.cuda.profiler.profile(), torch.autograd.profiler.emit_nvtx(record_shapes=True):
+                yield
+            return
+        with torch.profiler.profile() as profile:
+            yield
+        folder = local_path(self.folder or trainer.directory or ".", "the profile's folder")
+        folder.mkdir(parents=True, exist_ok=True)
+        profile.export_chrome_trace(str(folder / f"profile-rank-{trainer.world.rank}-step-{trainer.step}.json"))
