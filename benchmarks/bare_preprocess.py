@@ -1,7 +1,7 @@
 """What the libraries alone cost: python benchmarks/bare_preprocess.py CORPUS.jsonl TOKENIZER.json OUTPUT_PREFIX
 
 It loads fastokens and the reference, and a process for each core parses, encodes and writes its share of the lines.
-It checks nothing, writes no index and no end tokens, and cannot resume. preprocess.py runs it as a lower bound.
+It checks nothing, writes no index and no EOS tokens, and cannot resume. preprocess.py runs it as a lower bound.
 """
 
 import ctypes

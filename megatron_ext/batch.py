@@ -23,7 +23,7 @@ class BatchStage(NamedTuple):
     Attributes:
         consumed: The samples consumed before its first step.
         size: The global batch size.
-        steps: The number of steps, or None if they go on for ever.
+        steps: The number of steps, or None if they continue for ever.
     """
 
     consumed: int

@@ -27,7 +27,7 @@ class ResumeError(Error, RuntimeError):
 
 
 class TrainingError(Error, RuntimeError):
-    """A run cannot go on: updates keep being skipped, or a checkpoint cannot be written."""
+    """A run cannot continue: updates keep being skipped, or a checkpoint cannot be written."""
 
 
 def whole(name: str, value: object, minimum: int = 1, maximum: int | None = None) -> int:

@@ -202,7 +202,7 @@ class World:
         return _Failure(RuntimeError, f"{type(error).__name__}: {error} [{self._name()}]")
 
     def check_same(self, facts: Mapping[str, object]) -> None:
-        """Refuse to go on unless all ranks have the same facts, and name a rank that differs from the majority.
+        """Refuse to continue unless all ranks have the same facts, and name a rank that differs from the majority.
 
         Args:
             facts: JSON values, each under a name that the error can show.

@@ -37,7 +37,7 @@ class StopState:
     Attributes:
         reason: The name of the first stop signal that has arrived.
         status: How the latest run ended: FINISHED, or STOPPED if it should be started again.
-        resumable: After a stop, starting again would go on, and not begin anew.
+        resumable: After a stop, starting again would resume, and not begin anew.
     """
 
     reason: str | None = None

@@ -98,7 +98,7 @@ class Epochs:
 
 
 def steps_of(stage: BatchStage) -> int:
-    """The steps of a stage within an epoch, where none goes on for ever."""
+    """The steps of a stage within an epoch, where none continues for ever."""
     assert stage.steps is not None
     return stage.steps
 

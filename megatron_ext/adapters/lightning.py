@@ -279,7 +279,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc,valid-type]
         self._await_fit(state_dict)
 
     def teardown(self, stage: str | None = None) -> None:
-        """After a fit, keep its count, so that a further fit of the same trainer goes on from there.
+        """After a fit, keep its count, so that a further fit of the same trainer continues from there.
 
         Args:
             stage: The loop that has ended.

@@ -118,7 +118,7 @@ def _print_megatron() -> None:
 
 
 def _lesser_problems() -> list[str]:
-    """Training goes on despite them."""
+    """Training continues despite them."""
     broken = getattr(sys.modules.get("megatron_ext.mcore"), "BROKEN_TRANSFORMER_ENGINE", None)
     return [broken] if broken else []
 

@@ -28,7 +28,7 @@ class PreprocessDataOptions(Options):
     tokenizer_model: str | None = option(None, "a Hugging Face name, a folder or a .model file", metavar="NAME")
     vocab_file: str | None = option(None, "GPT-2's vocabulary", metavar="PATH")
     merge_file: str | None = option(None, "GPT-2's merges", metavar="PATH")
-    append_eod: bool = option(False, "end each document with the end token")
+    append_eod: bool = option(False, "end each document with the EOS token")
     tokenizer_hf_no_include_special_tokens: bool = option(False, "leave out what the tokenizer adds, such as BOS")
     workers: PositiveInt | None = option(None, "the processes that tokenize, by default one a core", metavar="N")
     partitions: int | None = option(None, "not needed: all workers share every file", metavar="N")

@@ -38,8 +38,8 @@ class PreprocessOptions(Options):
     engine: Engine = option("auto", "the library that runs a tokenizer.json; auto takes the faster")
     no_special_tokens: bool = option(False, "leave out what the tokenizer adds by itself, such as BOS")
     split_special_tokens: bool = option(False, "keep a special token that a text spells as ordinary text")
-    append_eod: bool = option(False, "end each document with the end token")
-    eod_token: NonNegativeInt | None = option(None, "the end token, in place of the tokenizer's own", metavar="ID")
+    append_eod: bool = option(False, "end each document with the EOS token")
+    eod_token: NonNegativeInt | None = option(None, "the EOS token, in place of the tokenizer's own", metavar="ID")
     json_keys: tuple[str, ...] = option(
         ("text",), "the keys or columns that hold the text, a.b for a nested one; each gives a pair", metavar="KEY"
     )

@@ -33,7 +33,7 @@ def run(options: StatusOptions) -> None:
     for each in status.rollbacks[-3:]:
         print(f"  went back to step {each.to_step}, and skipped {each.first}-{each.last}: {', '.join(each.documents)}")
     if status.parent:
-        print(f"went on from step {status.parent.step} of {status.parent.path}")
+        print(f"continued from step {status.parent.step} of {status.parent.path}")
 
 
 def _progress(status: Status) -> list[str]:

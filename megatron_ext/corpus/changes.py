@@ -95,7 +95,7 @@ class KnownContent:
         if times.content != self._proven:
             log.warning(
                 f"{self._path} was touched or written to after the corpus was opened. It has no sidecar with a "
-                "checksum, so only samples of it were compared. Those are unchanged, and reading goes on."
+                "checksum, so only samples of it were compared. Those are unchanged, and reading continues."
             )
 
     def _changed(self, how: str) -> CorpusError:

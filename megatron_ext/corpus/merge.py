@@ -38,7 +38,7 @@ def _prefixes_in(folder: str) -> list[str]:
 def merge(corpora: Sequence[Corpus], prefix: str, dtype: str | None = None, overwrite: bool = False) -> Corpus:
     """Write the documents of all corpora, in order, as one corpus.
 
-    The tokenizer and the end token are recorded only if every input records them. If some have a loss mask, all
+    The tokenizer and the EOS token are recorded only if every input records them. If some have a loss mask, all
     tokens of the others count.
 
     Args:
@@ -83,7 +83,7 @@ def _common_end_token(corpora: Sequence[Corpus]) -> int | None:
     end_tokens = {corpus.eod_token for corpus in corpora}
     recorded = end_tokens - {None}
     if len(recorded) > 1:
-        raise CorpusError(f"the corpora have different end tokens: {recorded}.")
+        raise CorpusError(f"the corpora have different EOS tokens: {recorded}.")
     if None in end_tokens:
         return None
     return recorded.pop()

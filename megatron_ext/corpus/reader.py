@@ -66,7 +66,7 @@ class Corpus:
 
     @property
     def eod_token(self) -> int | None:
-        """The end token, where a sidecar records it."""
+        """The EOS token, where a sidecar records it."""
         if self.pair.sidecar is None:
             return None
         return self.pair.sidecar.eod_token

@@ -31,7 +31,7 @@ class CorpusWriter:
         prefix: Where to write PREFIX.bin, PREFIX.idx and the sidecar PREFIX.meta.json. Missing folders are made.
         dtype: The type of the stored tokens: uint8, int8, int16, uint16, int32 or int64. A token that does not fit is
             refused.
-        eod_token: The end token to record in the sidecar. The writer does not append it.
+        eod_token: The EOS token to record in the sidecar. The writer does not append it.
         tokenizer: The `tokenizer` of another corpus, to record in the sidecar.
 
     Attributes:
@@ -58,7 +58,7 @@ class CorpusWriter:
             eod_token = whole("eod_token", eod_token, 0)
             if eod_token > self._largest_allowed:
                 raise ConfigError(
-                    f"the end token {eod_token} does not fit {self.dtype}. Use a wider dtype, such as int32."
+                    f"the EOS token {eod_token} does not fit {self.dtype}. Use a wider dtype, such as int32."
                 )
         if tokenizer is not None and not sidecar.is_tokenizer_record(tokenizer):
             raise ConfigError(f"tokenizer takes the `tokenizer` of a preprocessed Corpus, not {tokenizer!r:.60}.")

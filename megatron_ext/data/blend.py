@@ -49,7 +49,7 @@ class Blend(Source):
 
     In each stage, each source stays within two samples of its share; or within four, and in no repeating pattern, if
     all of the stage's sources have `shuffle="tokens"`. A source that a stage leaves out pauses, and
-    goes on where it stopped in the next stage that has it. `len()` is the samples of all sources together.
+    continues where it stopped in the next stage that has it. `len()` is the samples of all sources together.
 
     Args:
         sources: The datasets by name. They need one sequence length, one set of mask options and one tokenizer.
@@ -74,7 +74,7 @@ class Blend(Source):
         common_tokenizer(corpora.values())
         end_tokens = {corpus.eod_token: name for name, corpus in corpora.items() if corpus.eod_token is not None}
         if len(end_tokens) > 1:
-            warnings.warn(f"the sources of a blend have different end tokens: {end_tokens}.", stacklevel=2)
+            warnings.warn(f"the sources of a blend have different EOS tokens: {end_tokens}.", stacklevel=2)
         self._given_stages = self._read_stages(self._weights_by_start(weights))
         self.stages = _in_samples(self._given_stages, SeqLengthSchedule(((0, self.seq_length),)))
         _warn_of_twins(self._used_sources())

@@ -2,7 +2,7 @@
 
 An epoch's documents, laid end to end, are its *stream*. Sample n of the stream begins at token n x seq_length, and a
 permutation says which of these samples each position gets. `packing` makes samples of whole documents instead, and
-`stages` says how a run goes on with another length.
+`stages` says how a run continues with another length.
 """
 
 import copy
@@ -59,10 +59,10 @@ class GPTDataset(Source):
         seed: Selects the order. Different corpora get unrelated orders from one seed.
         shuffle: "documents" shuffles documents, cuts them into samples and shuffles those, as Megatron does.
             "samples" cuts the documents in their stored order, and shuffles the samples. "none" shuffles nothing.
-            "tokens" is like "documents", but can go on with another `seq_length` and repeat nothing.
-        reset_position_ids: Restart positions with each document, and after each end token.
+            "tokens" is like "documents", but can continue with another `seq_length` and repeat nothing.
+        reset_position_ids: Restart positions with each document, and after each EOS token.
         reset_attention_mask: Keep tokens from attending to other documents. Samples get `cu_seqlens`.
-        eod_mask_loss: Take no loss where the input is an end token.
+        eod_mask_loss: Take no loss where the input is an EOS token.
         create_attention_mask: Add Megatron's dense `attention_mask` to each sample.
         eod_token: The token that ends a document. The default is the one in the corpus's sidecar.
         pad_if_short: Make a corpus that is shorter than a sample into one sample whose padding is masked.

@@ -24,9 +24,9 @@ class Masks:
     """Megatron's options for what a sample holds.
 
     Attributes:
-        reset_position_ids: Positions restart with each document, and after each end token.
+        reset_position_ids: Positions restart with each document, and after each EOS token.
         reset_attention_mask: No token attends to another document. Samples get `cu_seqlens`.
-        eod_mask_loss: There is no loss where the input is an end token.
+        eod_mask_loss: There is no loss where the input is an EOS token.
         create_attention_mask: Samples get Megatron's dense `attention_mask`.
         eod_token: The token that ends a document. None if it is unknown, or if no option uses it.
         packing: Unless it is "stream", documents are apart in every way, and only the index says where they end.
@@ -49,15 +49,15 @@ class Masks:
         return self.reset_position_ids or self.reset_attention_mask
 
     def for_corpus(self, corpus: Corpus) -> Self:
-        """These options with their end token checked against `corpus`, or taken from its sidecar."""
+        """These options with their EOS token checked against `corpus`, or taken from its sidecar."""
         eod_token = corpus.eod_token
         if self.eod_token is not None:
             eod_token = whole("eod_token", self.eod_token, 0)
         if eod_token is not None and eod_token > np.iinfo(corpus.dtype).max:
-            raise ConfigError(f"{corpus.prefix} stores {corpus.dtype}, so it cannot hold the end token {eod_token}.")
+            raise ConfigError(f"{corpus.prefix} stores {corpus.dtype}, so it cannot hold the EOS token {eod_token}.")
         if self.eod_mask_loss and eod_token is None:
             raise ConfigError(
-                "eod_mask_loss needs the end token, and the corpus has no sidecar that records it. "
+                "eod_mask_loss needs the EOS token, and the corpus has no sidecar that records it. "
                 "Pass eod_token (--eod-token)."
             )
         if one_of("packing", self.packing, get_args(Packing)) != "stream":
@@ -157,7 +157,7 @@ class BatchBuilder(Generic[Array]):
         return batch
 
     def _first_columns(self, tokens: Array, document_starts: Array) -> Array:
-        """For each token, the column at which its document begins. As in Megatron, an end token ends one too."""
+        """For each token, the column at which its document begins. As in Megatron, an EOS token ends one too."""
         begins = document_starts[:, 1:]
         if self._masks.eod_token is not None and not self._masks.whole_documents:
             begins = begins | (tokens[:, :-1] == self._masks.eod_token)

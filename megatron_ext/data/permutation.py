@@ -93,7 +93,7 @@ class _Feistel:
         return value
 
     def walk_all(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Permute many values. The last few that are still outside go on one by one."""
+        """Permute many values. The last few that are still outside continue one by one."""
         result = self._apply(values.astype(np.uint64))
         outside = np.flatnonzero(result >= self._size)
         while len(outside) > _FEW_VALUES:

@@ -6,7 +6,7 @@ A *window* is the next few samples of every lane, and is shuffled. With three la
     ######|..#.|.......   ######|#...|.......   ######|.#..|.......
            window                window                window
 
-So a stage with another length goes on after the window, in unbroken text. It leaves out the window's rest, which is at
+So a stage of another length continues after the window, in unbroken text. It leaves out the window's rest, which is at
 most 0.5% of an epoch, and less than one of its samples at the end of each lane. There are as many lanes as keep that
 under 0.5% too, for samples up to 32 times as long. Windows mix short documents, and lanes mix long ones.
 

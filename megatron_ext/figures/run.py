@@ -61,7 +61,7 @@ class SourceCurves:
         self._sums: defaultdict[str, NDArray[np.float64]] = defaultdict(lambda: np.zeros((2, _STRETCHES)))
 
     def add(self, step: int, sources: Mapping[str, metrics.SourceRow]) -> None:
-        stretch = min(step // self.width, _STRETCHES - 1)  # a live run may have gone on
+        stretch = min(step // self.width, _STRETCHES - 1)  # a live run may have moved on
         for name, source in sources.items():
             if source.loss is not None:
                 self._sums[name][0, stretch] += source.loss * source.tokens

@@ -70,10 +70,10 @@ class DataOptions(Options):
         metavar="TOKENS:LENGTH[:BASE]",
     )
     seed: NonNegativeInt = option(1234, "decides the sample order, the initial weights and dropout")
-    eod_token: NonNegativeInt | None = option(None, "ours: the end token of corpora without a sidecar", metavar="ID")
+    eod_token: NonNegativeInt | None = option(None, "ours: the EOS token of corpora without a sidecar", metavar="ID")
     reset_position_ids: bool = option(False, "start the positions anew with each document")
     reset_attention_mask: bool = option(False, "keep attention inside each document")
-    eod_mask_loss: bool = option(False, "take no loss where the input is the end token")
+    eod_mask_loss: bool = option(False, "take no loss where the input is the EOS token")
     mmap_bin_files: bool = option(
         True, "read corpora with pread and not mmap, which suits some network file systems", flag="--no-mmap-bin-files"
     )

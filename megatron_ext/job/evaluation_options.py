@@ -23,7 +23,7 @@ class EvaluateOptions(Options):
     seq_length: Annotated[int, Range(1, limits.SEQ_LENGTH)] | None = option(
         None, f"the tokens in a sample (default: the run's; for a pretrained model, up to {PRETRAINED_SEQ_LENGTH})"
     )
-    eod_token: NonNegativeInt | None = option(None, "the end token of corpora without a sidecar", metavar="ID")
+    eod_token: NonNegativeInt | None = option(None, "the EOS token of corpora without a sidecar", metavar="ID")
     bf16: bool = option(False, "compute in bfloat16, and not in fp32", one_of="precision")
     fp16: bool = option(False, "compute in float16", one_of="precision")
     json: bool = option(False, "print one JSON object")

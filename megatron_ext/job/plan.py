@@ -142,7 +142,7 @@ def shuffle_of(data: DataOptions) -> Shuffle:
 
 
 def _with_tokenizer(options: PretrainOptions) -> DataOptions:
-    """The data's options, with the made-up corpus and the tokenizer's end token where they are needed."""
+    """The data's options, with the made-up corpus and the tokenizer's EOS token where they are needed."""
     data = options.data
     uses_end_token = data.reset_position_ids or data.reset_attention_mask or data.eod_mask_loss
     if not data.mock_data and not (uses_end_token and data.eod_token is None):

@@ -95,7 +95,7 @@ def warnings(options: PretrainOptions, plan: Plan) -> Iterator[str]:
 
 
 def model_keywords(options: PretrainOptions, plan: Plan, earlier: Numerics | None = None) -> dict[str, Any]:
-    """For `build_gpt`. `earlier` is that of the checkpoint from which the job will go on."""
+    """For `build_gpt`. `earlier` is that of the checkpoint from which the job will continue."""
     flags = options.translated
     model = keywords(options.model) | _further_model_keywords(options) | _activation(options, earlier)
     model["seed"] = options.data.seed

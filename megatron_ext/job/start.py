@@ -109,12 +109,19 @@ class Start:
         stored = self.manifest.origin
         if stored is None and not self.is_own:  # the model only supplies the architecture
             return
-        has_moved = stored and stored.revision is None and stored.config == given.config
-        if not stored or (stored.name != given.name and (not has_moved or Path(stored.name).exists())):
+        if not stored or not _is_same_model(stored, given):
             raise ResumeError(
                 f"{self.path} descends from {stored.name if stored else 'no pretrained model'}, so the weights of "
-                f"{given.name} would not be used. To start from those, use another folder (--save), without --load."
+                f"{given.name} would not be used. To start from those, use another folder (--save), without --load. "
+                "To resume, give the run's config.yaml, without its line from-pretrained if that model is gone."
             )
+
+
+def _is_same_model(stored: Origin, given: Origin) -> bool:
+    """A model from the hub may also be named by its folder in the cache, and a folder may have moved."""
+    if stored.name == given.name or stored.revision == Path(given.name).name:
+        return True
+    return stored.revision is None and stored.config == given.config and not Path(stored.name).exists()
 
 
 def settings_digest(load_step: int | None, rates: Iterable[float | None], policies: Iterable[StepPolicy]) -> str:

@@ -1,4 +1,4 @@
-"""Megatron's tokenizer flags. Corpora are tokenized already, so these give only the vocabulary and the end token."""
+"""Megatron's tokenizer flags. Corpora are tokenized already, so these give only the vocabulary and the EOS token."""
 
 import functools
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class TokenizerOptions(Options):
     tokenizer_model: str | None = option(None, "a Hugging Face name, a folder or a .model file", metavar="NAME")
     vocab_file: str | None = option(None, "GPT-2's vocabulary", metavar="FILE", needs="merge_file")
     merge_file: str | None = option(None, "GPT-2's merges", metavar="FILE", needs="vocab_file")
-    null_tokenizer_eod_id: NonNegativeInt | None = option(None, "NullTokenizer's end token (default: its last)")
+    null_tokenizer_eod_id: NonNegativeInt | None = option(None, "NullTokenizer's EOS token (default: its last)")
 
 
 class Vocabulary(NamedTuple):

@@ -135,7 +135,7 @@ class TrainerOptions(Options):
         25.0, "ours: also save after so long without a save, in place of the last such checkpoint; 0 for never"
     )
     async_save: bool = option(
-        False, "write checkpoints while training goes on, from a copy in host memory", needs="directory"
+        False, "write checkpoints while training continues, from a copy in host memory", needs="directory"
     )
     parallel_save: bool = option(
         True, "have the first replica write all that the replicas share", flag="--no-ckpt-fully-parallel-save"

@@ -47,7 +47,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     Attributes:
         status: One of the exit statuses in `signals`. None if the script ended well and ran no training loop of ours.
         time: When, in seconds since the epoch. The earliest failure is taken for the cause.
-        resumable: Starting the job again would go on from a checkpoint, and not begin anew.
+        resumable: Starting the job again would resume from a checkpoint, and not begin anew.
         error: What to show on the console. Empty unless the rank failed.
         details: The whole traceback, for the rank's log.
         final: A restart would meet the same error.

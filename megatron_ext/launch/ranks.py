@@ -270,7 +270,7 @@ class Attempt:
             self.asked_for_stacks = True
             for rank in self.ranks:
                 rank.send_signal(signal.SIGUSR2)
-                rank.send_signal(signal.SIGCONT)  # a stopped one can answer only if it goes on
+                rank.send_signal(signal.SIGCONT)  # a stopped one can answer only if it continues
 
     def kill(self) -> None:
         """Kill all ranks."""

@@ -140,7 +140,7 @@ class Supervisor:
         else:
             log.log(NOTE, "megatron-ext: restarting the job")
 
-    # Deciding whether the job goes on
+    # Deciding whether the job continues
 
     def _should_go_on(self) -> bool:
         """Pass on stop requests and follow up failures. False ends the job now."""
@@ -256,7 +256,7 @@ class Supervisor:
         return signals.FINISHED
 
     def _mark_unsaved(self) -> None:
-        """Tell the batch script that a requeue would not go on from a new checkpoint."""
+        """Tell the batch script that a requeue would not resume from a new checkpoint."""
         if "SLURM_JOB_ID" in os.environ:
             with suppress(OSError):
                 (self.logs / slurm.UNSAVED).touch()

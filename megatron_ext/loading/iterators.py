@@ -94,7 +94,7 @@ class BatchReceiver:
         if self.reader is None:
             buffer = torch.empty(contents.size, dtype=torch.uint8, device=world.device)
         elif read is None:
-            raise CorpusError("reading the data has failed before, and cannot go on. Seek, or build the loaders anew.")
+            raise CorpusError("reading the data has failed before. Seek, or build the loaders anew.")
         else:
             buffer = read.to(world.device, non_blocking=True)
         world.broadcast_batch(buffer)
@@ -164,7 +164,7 @@ class TrainingIterator(MicrobatchIterator):
         self._start_at(consumed)
 
     def seek(self, consumed_samples: int) -> None:
-        """Go on from another step boundary. A refused count leaves the iterator as it was."""
+        """Continue from another step boundary. A refused count leaves the iterator as it was."""
         consumed = whole("consumed_samples", consumed_samples, 0)
         self._check_boundary(consumed)
         world = self._receiver.world

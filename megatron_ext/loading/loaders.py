@@ -44,7 +44,7 @@ class Loaders:
     do_test: bool
 
     def seek(self, consumed_samples: int) -> None:
-        """Make `train` go on from another step boundary, earlier or later. Call it on all ranks, with one value.
+        """Make `train` continue from another step boundary, earlier or later. Call it on all ranks, with one value.
 
         `train` stays the same object. What was read ahead is dropped, and the workers start anew.
 
@@ -80,7 +80,7 @@ def build_loaders(
     Args:
         world: From `initialize`.
         plan: The plan, or a function that makes it. A function is called only on ranks that read.
-        consumed_samples: The samples that the run has consumed. Training goes on from rank 0's count.
+        consumed_samples: The samples that the run has consumed. Training continues from rank 0's count.
         eval_iters: The size of each evaluation set, in global batches of the final size. 0 leaves the sets out.
         full_validation: Evaluate on every token of each set once, whatever `eval_iters` is.
         num_workers: Processes that read ahead, on each rank that reads. With 0, the rank reads by itself.
@@ -130,7 +130,7 @@ class _PlanSummary:
     """What every rank must know of the plan. Its size does not grow with the number of sources in a blend."""
 
     steps: TrainingSteps
-    consumed: int  # where training goes on
+    consumed: int  # where training continues
     format: SampleFormat
     sets: dict[_Part, dict[str, _SetSummary]]
 

@@ -64,12 +64,12 @@ def build_corpus(
             folder or glob are sorted by path.
         output_prefix: For each key, the job writes OUTPUT_PREFIX_KEY_document.bin and .idx.
         tokenizer: A Hugging Face name, a folder, a tokenizer.json, a SentencePiece .model file, or "bytes".
-        append_eod: End each document with the end token.
+        append_eod: End each document with the EOS token.
         json_keys: The keys or columns that hold the text; "a.b" for a nested one. Each gives a pair of its own.
         workers: The number of processes. By default, one for each core. The output does not depend on it.
         on_error: "refuse" stops at a bad record. "skip" leaves it out, and lists it in OUTPUT_PREFIX.skipped.jsonl.
         merge_file: GPT-2's merges. `tokenizer` is then its vocabulary file.
-        eod_token: The id of the end token, in place of the one that the tokenizer names.
+        eod_token: The id of the EOS token, in place of the one that the tokenizer names.
         special_tokens: Keep the tokens that the tokenizer adds by itself, such as BOS.
         split_special_tokens: Where a text spells a special token, such as <|endoftext|>, encode that as ordinary text.
         engine: The library that runs a tokenizer.json: "fastokens", "tokenizers", or "auto" for the faster.
@@ -191,8 +191,8 @@ def _check_options_apply(options: ReadOptions, tasks: list[chunks.Task]) -> None
 
 
 def _describe(files: list[str], encoder: DocumentEncoder) -> str:
-    ending = "no end token is appended"
+    ending = "no EOS token is appended"
     if encoder.append_eod and encoder.eod_token is not None:
-        ending = f"end token {encoder.tokenizer.show(encoder.eod_token)}"
+        ending = f"EOS token {encoder.tokenizer.show(encoder.eod_token)}"
     vocabulary = f"{encoder.tokenizer.vocab_size:,} tokens in the vocabulary"
     return f"{len(files):,} input files, first {files[0]}; {vocabulary}; {ending}"

@@ -52,7 +52,7 @@ class Summary:
     Attributes:
         prefix: What `Corpus` and `--data-path` take.
         documents: The documents in it.
-        tokens: The tokens in it, end tokens included.
+        tokens: The tokens in it, EOS tokens included.
         empty_documents: The documents that were left out because they had no tokens.
         skipped_lines: The bad records that were left out under `on_error="skip"`.
         spelled_special_tokens: The special tokens in it that come from the texts, which spell them.

@@ -78,7 +78,7 @@ class Pool(Generic[Request, Result]):
         except (EOFError, ConnectionError):
             killed = CorpusError(
                 "a preprocessing worker was killed, perhaps for lack of memory. Run the same command again: "
-                "it goes on from the work that is done."
+                "it continues from the work that is done."
             )
             killed.temporary = True
             raise killed from None

@@ -12,7 +12,7 @@ from megatron_ext.errors import CorpusError, ResumeError
 def joined(past: DataDescription, new: Source, at: int, lengths: SeqLengthSchedule) -> Blend:
     """A blend that has the stages of `past` before the position `at`, and then those of `new`.
 
-    A source that both have goes on from where it was. One that only `past` has is opened where that recorded it, if
+    A source that both have continues from where it was. One that only `past` has is opened where that recorded it, if
     it is still there.
     """
     if isinstance(new, GPTDataset):

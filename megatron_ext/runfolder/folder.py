@@ -262,7 +262,7 @@ class RunFolder:
             return msgspec.convert(read_record(path, "journal", journal.VERSION, ResumeError), journal.Journal)
         except msgspec.ValidationError as error:
             raise ResumeError(
-                f"{path} is damaged: {error}. Delete it, to go on with what the checkpoint has."
+                f"{path} is damaged: {error}. Delete it, to resume with what the checkpoint has."
             ) from None
 
     def is_claimed(self) -> bool:

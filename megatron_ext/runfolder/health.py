@@ -29,8 +29,8 @@ class Health(msgspec.Struct, kw_only=True):
     """It is the same on all ranks, and each checkpoint stores it.
 
     Attributes:
-        finite_step: The latest step whose weights went on to give a finite loss.
-        healthy_step: The latest step whose weights went on to give a loss at the usual level, and finite gradients.
+        finite_step: The latest step whose weights then gave a finite loss.
+        healthy_step: The latest step whose weights then gave a loss at the usual level, and finite gradients.
         loss_is_finite: Whether the latest loss was finite.
         loss_is_usual: Whether it was also at the usual level.
         mean_loss: A running mean of the finite losses.
@@ -70,7 +70,7 @@ class Health(msgspec.Struct, kw_only=True):
         return rise > _DEVIATIONS * _CHANGE_TO_DEVIATION * change
 
     def follow(self, step: int, loss: float, is_spike: bool) -> None:
-        """Keep the recent level. A spike that goes on and on is the new level."""
+        """Keep the recent level. A spike that does not end is the new level."""
         if not is_spike:
             self.recent_losses = (*self.recent_losses[1 - _RECENT_STEPS :], loss)
             self.spike_start, self.spike_steps = None, 0

@@ -27,7 +27,7 @@ class EarlierData(msgspec.Struct, frozen=True):
 
 
 class Parent(msgspec.Struct, frozen=True):
-    """The run folder, and the checkpoint in it, from which a run went on in a folder of its own."""
+    """The run folder, and the checkpoint in it, from which a run continued in a folder of its own."""
 
     path: str
     step: int
@@ -61,7 +61,7 @@ class History(msgspec.Struct, frozen=True):
     def resumed(
         self, plan: Plan, consumed: int, running: Running, allow_change: bool, branch: bool = False
     ) -> tuple[Plan, "History"]:
-        """The plan and the history of a run that goes on from `consumed` samples with `plan`.
+        """The plan and the history of a run that continues from `consumed` samples with `plan`.
 
         With `branch`, the plan's data holds only from where the run left its parent.
         """
@@ -84,7 +84,7 @@ class History(msgspec.Struct, frozen=True):
         return plan
 
     def continued(self, plan: PlanDescription, batch: BatchSchedule, consumed: int, allow_change: bool) -> "History":
-        """The history of a run that goes on from `consumed` samples with `plan`, whose batches will be `batch`."""
+        """The history of a run that continues from `consumed` samples with `plan`, whose batches will be `batch`."""
         data_change = data_difference(self.plan.data, plan.data, consumed)
         change = data_change or self._batch_change(plan, consumed)
         if change and not allow_change:

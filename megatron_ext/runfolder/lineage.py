@@ -1,4 +1,4 @@
-"""A run together with those that it went on from."""
+"""A run together with those that it continued from."""
 
 from pathlib import Path
 from typing import NamedTuple

@@ -35,7 +35,7 @@ class Status:
         skipped: The number of steps, by reason.
         rollbacks: In order.
         restarts: The jobs after the first.
-        parent: The run that it went on from.
+        parent: The run that it continued from.
     """
 
     state: str

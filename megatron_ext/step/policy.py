@@ -172,7 +172,7 @@ class StepPolicy:
         )
 
     def load_state_dict(self, state: PolicyState) -> None:
-        """Go on from a stored memory.
+        """Continue from a stored memory.
 
         Args:
             state: A result of `state_dict`. Its listed steps are used unless this policy was given `skip_steps`.

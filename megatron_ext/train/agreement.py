@@ -76,7 +76,7 @@ def check_shared_folder(world: World, folder: RunFolder) -> None:
                 raise ResumeError(f"{folder.path} is not the folder that rank 0 sees. Use a shared file system.")
     finally:
         if world.rank == 0:
-            with suppress(OSError):  # the other ranks have gone on, and an empty file does no harm
+            with suppress(OSError):  # the other ranks have moved on, and an empty file does no harm
                 marker.unlink()
 
 

@@ -27,7 +27,7 @@ def _set_aside_ruined(checkpointer: Checkpointer, health: Health) -> list[str]:
 
 
 def way_back(checkpointer: Checkpointer | None, health: Health) -> str:
-    """A collective. How to go on from the last healthy checkpoint."""
+    """A collective. How to continue from the last healthy checkpoint."""
     if checkpointer is None:
         return f"Begin again with {_CURE}."
     folder = checkpointer.folder
@@ -35,8 +35,8 @@ def way_back(checkpointer: Checkpointer | None, health: Health) -> str:
     if healthy is None:
         return f"No checkpoint is from before the trouble. Begin again in a new directory (--save), with {_CURE}."
     if healthy == checkpointer.world.from_rank_0(lambda: folder.checkpoints()[0]):
-        return f"Resume with {_CURE}. The run goes on from {healthy}, the last checkpoint from before the trouble."
+        return f"Resume with {_CURE}. The run resumes from {healthy}, the last checkpoint from before the trouble."
     return (
         f"The last checkpoint from before the trouble is {healthy}. Give it as load (--load) with a new directory "
-        f"(--save), or go back to its step (--ckpt-step), and go on with {_CURE}."
+        f"(--save), or go back to its step (--ckpt-step), and continue with {_CURE}."
     )

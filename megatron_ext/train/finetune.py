@@ -21,7 +21,7 @@ def warnings(earlier: Manifest, model: Architecture, plan: Plan) -> Iterator[str
     """A sentence for each way in which the new run may not suit the weights of the `earlier` one."""
     for name, stored, running in earlier.model.differences(model):
         if name in FREE_IN_A_NEW_RUN:
-            yield f"the weights were trained with {name} {stored}, and go on with {running}."
+            yield f"the weights were trained with {name} {stored}, and continue with {running}."
 
     if seen := _seen_before(earlier, plan):
         names = ", ".join(seen[:_MOST_NAMED])
@@ -29,7 +29,7 @@ def warnings(earlier: Manifest, model: Architecture, plan: Plan) -> Iterator[str
             names += f" and {len(seen) - _MOST_NAMED} more"
         yield (
             f"the earlier run has seen samples of {names} already, and the new one reads from the start, so they "
-            "repeat. To go on with unseen samples, leave finetune out."
+            "repeat. To continue with unseen samples, leave finetune out."
         )
 
 

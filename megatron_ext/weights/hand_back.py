@@ -1,4 +1,4 @@
-"""From a checkpoint of ours to a folder that Megatron's own loop goes on from.
+"""From a checkpoint of ours to a folder that Megatron's own loop continues from.
 
 The tensors are in its format already. What it needs beside them is a pickle of its flags, counters and schedule.
 """
@@ -73,7 +73,7 @@ def hand_back(saved: SavedModel, to: StrPath) -> Path:
 
 
 def _obstacle(manifest: Manifest) -> str | None:
-    """Why Megatron's loop could not go on with the optimizer."""
+    """Why Megatron's loop could not continue with the optimizer."""
     counters, *others = manifest.optimizers.values()
     if others or not counters.stacked:
         return "Megatron's loop has one optimizer, for all weights"

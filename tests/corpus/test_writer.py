@@ -67,5 +67,5 @@ def test_memory_stays_flat_over_30_million_documents():
 
 def test_what_the_sidecar_cannot_hold_is_refused_at_once():
     for options in ({"tokenizer": "gpt2"}, {"tokenizer": {"name": "gpt2"}}, {"eod_token": 70000}):
-        with pytest.raises(mx.ConfigError, match="tokenizer|end token"):
+        with pytest.raises(mx.ConfigError, match="tokenizer|EOS token"):
             mx.CorpusWriter("c", dtype="uint16", **options)

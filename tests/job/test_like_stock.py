@@ -5,7 +5,6 @@ import dataclasses
 import enum
 import functools
 import io
-import re
 import runpy
 import sys
 
@@ -104,9 +103,45 @@ def our_job(flags, weights_by_rank):
     return settings(trainer.model, trainer.optimizer), losses
 
 
-def documented_differences():
-    page = (ROOT / "docs/flags.md").read_text()
-    return set(re.findall(r"`(\w+)`", page.split("## Fields that differ")[1].split("\n## ")[0]))
+# The fields of Megatron's three configuration objects that may differ.
+MAY_DIFFER = {
+    # The Trainer skips such a step.
+    "check_for_nan_in_grad",
+    # Our defaults
+    "fp8_recipe",
+    "moe_token_dispatcher_type",
+    # On here, for our kernels
+    "gradient_accumulation_fusion",
+    "moe_grouped_gemm",
+    # On here. Only Megatron's unfused attention reads it, which we do not use.
+    "attention_softmax_in_fp32",
+    # They differ only in an fp32 run, where they change nothing.
+    "grad_reduce_in_fp32",
+    "grad_scale_func",
+    # They differ only without overlapped reduction, or without a pipeline, where they change nothing.
+    "no_sync_func",
+    "grad_sync_func",
+    # Megatron sets it where all linear layers have biases anyway.
+    "add_qkv_bias",
+    # The parts of a step are not timed.
+    "timers",
+    "barrier_with_L1_time",
+    # Left unset, which means the same
+    "use_cpu_initialization",
+    "cp_comm_type",
+    "tensor_parallel_num_weight_shards",
+    "tensor_parallel_num_sequence_shards",
+    "expert_tensor_parallel_num_weight_shards",
+    # Left unset. Only the NCCL dispatcher for experts reads it, and then refuses packed rows.
+    "max_seq_length_per_sample",
+    # They belong to features that these jobs do not use.
+    "data_parallel_sharding_strategy",
+    "expert_data_parallel_sharding_strategy",
+    "optimizer_offload_fraction",
+    "hash_moe_vocab_size",
+    "inference_sampling_seed",
+    "muon_momentum",
+}
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -125,5 +160,5 @@ def test_settings_and_losses_are_those_of_a_stock_script(corpus, name, monkeypat
         for field in ours.keys() | theirs.keys()
         if ours.get(field) != theirs.get(field)
     }
-    undocumented = {field: differences[field] for field in sorted(differences.keys() - documented_differences())}
-    assert not undocumented, str(undocumented)
+    unexpected = {field: differences[field] for field in sorted(differences.keys() - MAY_DIFFER)}
+    assert not unexpected, str(unexpected)

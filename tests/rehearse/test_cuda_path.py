@@ -1,6 +1,6 @@
 """The Trainer on a device that is not the CPU: nothing is left on the host, and the host waits only where it says."""
 
-import re
+import math
 from pathlib import Path
 
 import pytest
@@ -9,7 +9,6 @@ import megatron_ext as mx
 from megatron_ext.rehearse.job import ScriptJob
 from megatron_ext.rehearse.report import rehearse
 from megatron_ext.rehearse.stage import Setting
-from tests.helpers import ROOT
 from tests.rehearse.support import EXPERTS, LLAMA, PP, RECOMPUTE, SMALL, TP, stages_of
 
 SCRIPT = """
@@ -31,9 +30,14 @@ list(mx.Trainer(world, plan, model, optimizer, forward_step=forward_step, direct
 """
 
 
-def documented():
-    table = (ROOT / "docs/rehearsal.md").read_text().split("## Where the host waits")[1]
-    return dict(re.findall(r"^\| `([\w.]+)` \| (\w+)", table, re.MULTILINE))
+# How often a step may have the host wait for the device, by function.
+ALLOWED_WAITS = {
+    "World.maximum": 3,  # the ranks agree on reading errors, on gradient norms and timings, and on stops
+    "MetricSums._reduce_known_names": 1,  # the loss, that of each sample, and the metrics
+    "measure": 1,  # in fp16, Megatron's check for overflow
+    "BatchBuffer._document_starts": 1,  # with packed rows, on a tensor-parallel rank that reads no data
+    "Dispatcher._count": math.inf,  # with experts on other ranks, in each layer and microbatch
+}
 
 
 @pytest.mark.parametrize(
@@ -46,14 +50,14 @@ def documented():
         f"{LLAMA} {EXPERTS} --bf16 --expert-model-parallel-size 2 --mtp-num-layers 1",
     ],
 )
-def test_the_host_waits_only_where_the_manual_says(flags):
-    allowed = documented()
+def test_the_host_waits_only_where_it_must(flags):
+    allowed = dict(ALLOWED_WAITS)
     if "--num-experts" not in flags:
         del allowed["Dispatcher._count"]
     for stage in stages_of(4, SMALL, flags, "--backend local"):
         assert stage.synchronisations.keys() <= allowed.keys()
         for name, count in stage.synchronisations.items():
-            assert not allowed[name].isdigit() or count <= int(allowed[name]), name
+            assert count <= allowed[name], name
 
 
 def rehearse_script(corpus, output):

@@ -79,7 +79,7 @@ def test_finetune_refuses_another_tokenizer_and_warns_of_another_rope_base_and_s
         warnings("b")
     (rope,) = warnings("c", rotary_base=500000)
     assert "has seen samples of" in seen
-    assert "rotary_base 10000, and go on with 500000" in rope
+    assert "rotary_base 10000, and continue with 500000" in rope
 
 
 def test_a_run_folder_is_no_url_and_may_be_in_the_home_folder(corpus, tmp_path, monkeypatch):

@@ -74,7 +74,7 @@ def set_training(chunks: list[Chunk], training: bool) -> None:
 
 
 def checkpoint_metadata(stacked: bool = True) -> dict[str, object]:
-    """What Megatron's `sharded_state_dict` methods take. `stacked`: like weights of all layers form one tensor."""
+    """What Megatron's `sharded_state_dict` methods take. `stacked`: each weight is stacked over the layers."""
     return {
         "distrib_optim_sharding_type": "fully_reshardable",
         "chained_optim_avoid_prefix": True,

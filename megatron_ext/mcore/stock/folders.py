@@ -17,7 +17,7 @@ def check(args: Namespace) -> None:
         if _is_a_trainers(folder):
             raise ResumeError(
                 f"--{name.replace('_', '-')} {path} holds a Trainer's checkpoints, which Megatron's own loop cannot "
-                "load. Go on with the Trainer or `pretrain`, or give this script another folder."
+                "load. Continue with the Trainer or `pretrain`, or give this script another folder."
             )
         if str(path).startswith("~"):  # which Megatron would take literally
             setattr(args, name, str(folder.path))

@@ -112,7 +112,7 @@ def blocks_of(batches: Iterable[Batch], source: FileRange, stream: Stream, count
 
 
 class LineCounter:
-    """Counts the lines of a plain file. Each question goes on from the one before, so ask in rising order."""
+    """Counts the lines of a plain file. Each question continues from the one before, so ask in rising order."""
 
     def __init__(self, path: str) -> None:
         self.path = path

@@ -69,7 +69,7 @@ class Tokenizer(ABC):
         spec: What it was loaded from.
         engine: The library that runs it, for people to read. It is known after `prepare`.
         vocab_size: One more than the largest id.
-        eod_token: The end token that its files name, if they name one.
+        eod_token: The EOS token that its files name, if they name one.
         vocabulary_digest: Equal for tokenizers whose ids mean the same, whatever files they came from.
         files_digest: Equal for tokenizers that give the same ids for every text. Stored work depends on it.
         extends: The `vocabulary_digest` of the main file alone, if the settings beside it add tokens.

@@ -55,8 +55,8 @@ class ChatEncoder(DocumentEncoder):
 
     Args:
         tokenizer: A loaded tokenizer that adds no special tokens by itself.
-        append_eod: Whether to end each conversation with the end token.
-        eod_token: The end token, in place of the tokenizer's own.
+        append_eod: Whether to end each conversation with the EOS token.
+        eod_token: The EOS token, in place of the tokenizer's own.
         template_file: A Jinja file, or a JSON one with a "chat_template". By default, the tokenizer's own is taken.
 
     Attributes:

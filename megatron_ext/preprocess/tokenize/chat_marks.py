@@ -63,7 +63,7 @@ class Rendering:
         return self._places
 
     def shared_end(self, start: "Rendering") -> int:
-        """How far this text goes on as `start` does, which is that of the conversation's first messages.
+        """How far this text continues as `start` does, which is that of the conversation's first messages.
 
         The two may differ earlier, as in the reasoning that they keep. So they are compared from the last text on.
         """

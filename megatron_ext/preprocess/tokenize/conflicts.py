@@ -31,7 +31,7 @@ def about_added_tokens(outline: Outline, settings: FolderSettings, reading: Read
 def about_end_token(
     tokenizer: Tokenizer, outline: Outline, settings: FolderSettings, reading: Reading
 ) -> Iterator[str]:
-    """Another file names another end token, or no vocabulary has it."""
+    """Another file names another EOS token, or no vocabulary has it."""
     end = tokenizer.eod_token
     if end is None:
         return
@@ -44,11 +44,11 @@ def about_end_token(
             continue
         else:
             other = " or ".join(map(tokenizer.show, claim))
-        yield f"the end token is {tokenizer.show(end)}, but {file} names {other}. --eod-token chooses another."
+        yield f"the EOS token is {tokenizer.show(end)}, but {file} names {other}. --eod-token chooses another."
     listed = {token.content for token in [*outline.added_tokens, *settings.numbered.values()]}
     is_new = any(token.id == end and token.content not in listed for token in reading.added_tokens)
     if is_new and end >= len(outline.model.vocab) and tokenizer.token_text(end) not in outline.model.vocab:
-        yield f"the end token {tokenizer.show(end)} is in no vocabulary, and got a new id. Is it misspelt?"
+        yield f"the EOS token {tokenizer.show(end)} is in no vocabulary, and got a new id. Is it misspelt?"
 
 
 def about_steps(tokenizer: Tokenizer, outline: Outline, settings: FolderSettings, reading: Reading) -> Iterator[str]:

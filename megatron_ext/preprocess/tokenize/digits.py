@@ -1,4 +1,4 @@
-"""fastokens for tokenizers that split off each digit and then go on as GPT-2 does, such as SmolLM2's.
+"""fastokens for tokenizers that split off each digit and then continue as GPT-2 does, such as SmolLM2's.
 
 fastokens is quick only with GPT-2's splitting alone, so the digit step is taken out and done in two other ways:
 

@@ -24,14 +24,14 @@ class TokenizedDocuments(NamedTuple):
 
 
 class DocumentEncoder:
-    """Tokenizes documents, and ends each with the end token if asked to.
+    """Tokenizes documents, and ends each with the EOS token if asked to.
 
     It pickles without its tokenizer, which the other process loads from the same files.
 
     Args:
         tokenizer: A loaded tokenizer.
-        append_eod: Whether to end each document with the end token.
-        eod_token: The end token, in place of the tokenizer's own.
+        append_eod: Whether to end each document with the EOS token.
+        eod_token: The EOS token, in place of the tokenizer's own.
     """
 
     def __init__(self, tokenizer: Tokenizer, append_eod: bool, eod_token: int | None) -> None:
@@ -87,7 +87,7 @@ class DocumentEncoder:
                 "that token twice, as in Megatron. To have it once, leave out --append-eod or add --no-special-tokens."
             )
         if end is not None and tokenizer.special_ids and end not in tokenizer.special_ids:
-            warnings.append(f"the end token {tokenizer.show(end)} is no special token, so ordinary text may hold it.")
+            warnings.append(f"the EOS token {tokenizer.show(end)} is no special token, so ordinary text may hold it.")
         return [f"the tokenizer {self.spec.name}: {warning}" for warning in warnings]
 
     def count_spelled(self, documents: TokenizedDocuments) -> int:
@@ -155,8 +155,8 @@ def _checked_end_token(tokenizer: Tokenizer, given: int | None, needed: bool) ->
         token = whole("eod_token", given, 0)
     if token is None and needed:
         raise ConfigError(
-            f"the tokenizer {tokenizer.spec.name} does not name one end token. Give its id with --eod-token."
+            f"the tokenizer {tokenizer.spec.name} does not name one EOS token. Give its id with --eod-token."
         )
     if token is not None and not 0 <= token < tokenizer.vocab_size:
-        raise ConfigError(f"the end token {token} is beyond the tokenizer's {tokenizer.vocab_size} tokens.")
+        raise ConfigError(f"the EOS token {token} is beyond the tokenizer's {tokenizer.vocab_size} tokens.")
     return token

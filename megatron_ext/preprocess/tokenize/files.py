@@ -110,7 +110,7 @@ def chat_templates_in(path: Path) -> dict[str, str]:
 def gpt2_json(vocab_file: Path, merge_file: Path, *, match_end_token: bool) -> bytes:
     """The tokenizer.json that GPT-2's two files stand for. Receipts hold a digest of these very bytes.
 
-    With `match_end_token`, GPT-2's end token is a special token. To RoBERTa, it is an entry like any other.
+    With `match_end_token`, GPT-2's EOS token is a special token. To RoBERTa, it is an entry like any other.
     """
     try:
         vocab = msgspec.json.decode(read_bytes(vocab_file), type=dict[str, int])

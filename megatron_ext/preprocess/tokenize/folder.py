@@ -1,4 +1,4 @@
-"""A tokenizer.json with its folder's settings applied: the added tokens, the frame, and the end token."""
+"""A tokenizer.json with its folder's settings applied: the added tokens, the frame, and the EOS token."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace

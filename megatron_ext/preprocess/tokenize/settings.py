@@ -77,7 +77,7 @@ class FolderSettings:
     claims: list[Claim] = field(default_factory=list)
     """Every token that a file lists, whether or not that file wins."""
     end_claims: list[tuple[str, str | list[int]]] = field(default_factory=list)
-    """Each file that names an end token, with its text or its possible ids."""
+    """Each file that names an EOS token, with its text or its possible ids."""
     model_vocab_size: int | None = None
 
     @property
