@@ -3,14 +3,18 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 PIP = $(VENV)/bin/python -m pip install --quiet
+PYTEST = $(VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test lint docs env
+.PHONY: demo test test-all lint docs env
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/megatron-ext demo
 
 test: $(VENV)/.installed-test
-	$(VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
+	$(PYTEST) -m "not slow and not cluster" $(PYTEST_ARGS)
+
+test-all: $(VENV)/.installed-test
+	$(PYTEST) $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(VENV)/bin/ruff check .

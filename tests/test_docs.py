@@ -134,6 +134,7 @@ def follow(steps):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_the_tutorial_ends_with_generated_text():
     pytest.importorskip("transformers")
     try:
@@ -146,6 +147,7 @@ def test_the_tutorial_ends_with_generated_text():
     assert after < before / 2
 
 
+@pytest.mark.slow
 def test_the_tutorial_leads_to_a_resumed_run():
     write_yaml_files("docs/tutorial.md")
     follow(PAGES["docs/tutorial.md"].split("\n## 7.")[0])

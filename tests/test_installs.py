@@ -12,6 +12,8 @@ from packaging.requirements import Requirement
 from megatron_ext import installs
 from tests.helpers import ROOT, command
 
+pytestmark = pytest.mark.slow
+
 
 def python(script, **files):
     for name, text in files.items():

@@ -77,6 +77,7 @@ def resolve(options: PretrainOptions, start: Start, pretrained: "Pretrained | No
 
 def preview(options: PretrainOptions, ranks: int | None) -> Job:
     """Resolve a job before it has ranks. A checkpoint may yet appear, so one that is unfit only gives a warning."""
+    settings.check_paths(options)
     try:
         start = read_start(options.trainer, digest_of_settings(options))
     except ResumeError as error:

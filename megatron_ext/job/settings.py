@@ -33,13 +33,16 @@ def check_flags(options: PretrainOptions) -> None:
     check_model(options)
     weight_decay_range(options.learning_rate)
     step_policy(options)
+    model = options.model
+    if model.moe_router_load_balancing_type == "sinkhorn" and model.moe_aux_loss_coeff:
+        raise ConfigError("sinkhorn routing has no balancing loss, so leave out --moe-aux-loss-coeff.")
+
+
+def check_paths(options: PretrainOptions) -> None:
     run = options.trainer
     for flag, path in {"--save": run.directory, "--load": run.load, "--tensorboard-dir": run.tensorboard_dir}.items():
         if path is not None:
             local_path(path, flag)
-    model = options.model
-    if model.moe_router_load_balancing_type == "sinkhorn" and model.moe_aux_loss_coeff:
-        raise ConfigError("sinkhorn routing has no balancing loss, so leave out --moe-aux-loss-coeff.")
 
 
 def check_model(options: PretrainOptions) -> None:

@@ -37,7 +37,7 @@ class FolderContents:
         real_path: Without symbolic links.
         checkpoints: By step, newest first. A path that is one of our checkpoints lists itself, under 0.
         is_stock: Whether Megatron's own loop wrote them.
-        journal: If the folder has one.
+        journal: If the folder is the run's own, and has one.
     """
 
     path: Path
@@ -47,11 +47,12 @@ class FolderContents:
     journal: Journal | None = None
 
     @classmethod
-    def read(cls, path: StrPath) -> Self:
+    def read(cls, path: StrPath, is_own: bool = True) -> Self:
         folder = RunFolder(path)
         stock = folder.megatrons_checkpoints()
         ours = {0: folder.path} if folder.is_one_checkpoint() else folder.checkpoints_by_step()
-        return cls(folder.path, folder.path.resolve(), stock or ours, bool(stock), folder.read_journal())
+        journal = folder.read_journal() if is_own else None
+        return cls(folder.path, folder.path.resolve(), stock or ours, bool(stock), journal)
 
 
 @dataclass(frozen=True)
@@ -178,7 +179,7 @@ def _from_own_folder(
     journal = own.journal or Journal()
     step = options.load_step
     start = Start(Kind.RESUME, own)
-    up_to = journal.going_back_to or max(own.checkpoints)
+    up_to = max(own.checkpoints) if journal.going_back_to is None else journal.going_back_to
     is_other_run = loaded is not None and loaded.real_path != own.real_path
     if step is not None and is_other_run and (own.journal is None or step == journal.loaded_step):
         note = f"load_step {step} counts as the step of load. To go back to the run's own, leave load out"
@@ -249,7 +250,7 @@ def read_start(options: TrainerOptions, settings: str, known_damage: Mapping[Pat
             path = RunFolder(options.load).path
             loaded = FolderContents(path, path.resolve())
         elif options.load is not None:
-            loaded = FolderContents.read(options.load)
+            loaded = FolderContents.read(options.load, is_own=False)
         start = choose_start(options, settings, own, loaded, damaged)
         if start.path is None:
             return start
@@ -269,6 +270,11 @@ def _with_records(start: Start, path: Path, is_stock: bool) -> Start:
         start = replace(start, manifest=Manifest.read(path))
         parent = RunFolder(path.parent.parent)
     is_in_a_run = is_stock or parent.holds(path)
-    if start.kind in (Kind.BRANCH, Kind.TAKE_OVER) and is_in_a_run and parent.history_path.exists():
+    if start.kind not in (Kind.BRANCH, Kind.TAKE_OVER) or not is_in_a_run or not parent.history_path.exists():
+        return start
+    try:
         return replace(start, parent_history=parent.read_history(), parent_journal=parent.read_journal())
-    return start
+    except ResumeError as error:
+        if is_stock:  # nothing else records its sample order
+            raise
+        return replace(start, warnings=(*start.warnings, f"only the checkpoint's own roll-backs count: {error}"))

@@ -25,7 +25,7 @@ NAME_BESIDE_THE_USERS = "config.resolved.yaml"
 
 
 def resolved(options: PretrainOptions, plan: Plan, start: Start) -> PretrainOptions:
-    """With absolute paths, with the defaults that depend on the ranks or the corpora, and without what acts once."""
+    """With absolute paths, with the defaults that depend on the ranks or the corpora, and without --ckpt-step."""
     batch = options.batch
     if not batch.stages:
         batch = replace(batch, global_batch_size=plan.batch.final_size)
@@ -34,8 +34,6 @@ def resolved(options: PretrainOptions, plan: Plan, start: Start) -> PretrainOpti
         directory=_absolute(options.trainer.directory),
         load=_absolute(options.trainer.load),
         load_step=None,
-        load_optimizer=True,
-        allow_plan_change=False,
         tensorboard_dir=_absolute(options.trainer.tensorboard_dir),
     )
     if options.trainer.load_step is not None and start.path and not start.is_own:
@@ -72,8 +70,8 @@ def with_values_used(options: PretrainOptions, model_config: object, optimizer_c
     return replace(options, model=model, optimizer=filled(options.optimizer, optimizer_config))
 
 
-def store(options: PretrainOptions, folder: RunFolder) -> None:
-    """Write the file. One that an earlier job wrote with other settings moves to `earlier/`."""
+def store(options: PretrainOptions, folder: RunFolder, is_update: bool = False) -> None:
+    """Write the file. One with other settings moves to `earlier/`, unless this job updates its own."""
     path = folder.path / NAME
     if path.exists() and not config_file.is_ours(path):
         path = folder.path / NAME_BESIDE_THE_USERS
@@ -81,7 +79,8 @@ def store(options: PretrainOptions, folder: RunFolder) -> None:
     if path.exists():
         if path.read_bytes() == text.encode():
             return
-        folder.move_to_earlier(path)
+        if not is_update:
+            folder.move_to_earlier(path)
     write_atomically(path, text)
 
 

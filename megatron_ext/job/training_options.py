@@ -131,7 +131,7 @@ class TrainerOptions(Options):
     save_interval: PositiveInt | None = option(
         None, "the steps between checkpoints; a run also saves when it stops or ends", needs="directory"
     )
-    save_interval_minutes: NonNegativeFloat = option(
+    save_interval_minutes: Annotated[float, Range(0, unbounded=True)] = option(
         25.0, "ours: also save after so long without a save, in place of the last such checkpoint; 0 for never"
     )
     async_save: bool = option(

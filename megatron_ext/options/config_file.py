@@ -62,7 +62,8 @@ def read(
                 raise ConfigError(f'{where}: {key_node.value} is empty. Give it a value, or "null" to leave it unset.')
             continue
         value = _value(key, value_node, f"{where}: {key_node.value}")
-        if value is None or (value == "" and is_ours(Path(path).expanduser())):  # a job has stored an empty flag
+        is_stored_blank = value == "" and key.option.declared.one_of and is_ours(Path(path).expanduser())
+        if value is None or is_stored_blank:  # that job made no choice
             continue
         if name in values and values[name] != value:
             raise ConfigError(f"{where}: {key_node.value} contradicts line {lines[name]}. Keep one of the two.")

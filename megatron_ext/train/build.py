@@ -90,6 +90,7 @@ def _join(options: PretrainOptions) -> tuple[World, Job]:
     if options.from_pretrained is not None:  # the chunks of a stage may follow from its count of layers
         known = replace(options, layout=replace(options.layout, num_layers_per_virtual_pipeline_stage=None))
     world = join(layout_from(known))
+    settings.check_paths(options)
     with ExitStack() as claim:
         _, start = open_run(world, options.trainer, digest_of_settings(options), claim)
     pretrained = world.from_rank_0(lambda: find_pretrained(options))

@@ -14,7 +14,7 @@ from megatron_ext.errors import TrainingError
 from megatron_ext.files import local_path
 from megatron_ext.job import stored_config
 from megatron_ext.job.options import PretrainOptions
-from megatron_ext.job.training_options import ProcessOptions
+from megatron_ext.job.training_options import ProcessOptions, TrainerOptions
 from megatron_ext.mcore.model import chunks
 from megatron_ext.parallel import World
 from megatron_ext.plan import Plan
@@ -28,8 +28,9 @@ class Run(Protocol):
     world: World
     plan: Plan
     model: chunks.Model
-    directory: Path | None
 
+    @property
+    def directory(self) -> Path | None: ...
     @property
     def step(self) -> int: ...
     def log(self, values: Mapping[str, float]) -> None: ...
@@ -84,21 +85,24 @@ class Callback:
 
 @dataclass
 class StoredConfig(Callback):
-    """Writes `config.yaml` as soon as the run has a folder."""
+    """Writes `config.yaml` as soon as the run has a folder. Flags that act once leave it with the first checkpoint."""
 
     options: PretrainOptions
-    is_stored: bool = False
+    has_saved: bool = False
 
     def on_start(self, trainer: Run) -> None:
-        if self.is_stored or trainer.directory is None:
-            return
-        folder = RunFolder(trainer.directory)
-        options = replace(self.options, trainer=replace(self.options.trainer, directory=str(folder.path)))
-        trainer.world.from_rank_0(lambda: stored_config.store(options, folder))
-        self.is_stored = True
+        self._store(trainer, self.options.trainer)
 
     def after_save(self, trainer: Run, checkpoint: Path) -> None:
-        self.on_start(trainer)  # a timed save may have made the folder
+        if not self.has_saved:
+            self.has_saved = True
+            self._store(trainer, replace(self.options.trainer, load_optimizer=True, allow_plan_change=False))
+
+    def _store(self, trainer: Run, loop: TrainerOptions) -> None:
+        if trainer.directory is not None:
+            folder = RunFolder(trainer.directory)
+            options = replace(self.options, trainer=replace(loop, directory=str(folder.path)))
+            trainer.world.from_rank_0(lambda: stored_config.store(options, folder, is_update=self.has_saved))
 
 
 @dataclass

@@ -109,8 +109,8 @@ class Setup:
 
         # Check the job, and find where it starts.
         chunks.check_positions(state.chunks[0], self.plan.longest_seq_length)
-        self._check_agreement()
         folder, start = open_run(world, options, self._settings, self.cleanup, self.decided)
+        self._check_agreement()
         for note in start.notes:
             self.console.note(f"Note: {note}")
         for warning in start.warnings:
@@ -237,6 +237,9 @@ class Setup:
         architecture = architecture_of(state.chunks[0])
         if manifest and (unrecorded := restore.unrecorded_settings(manifest.model, architecture)):
             self.console.warning(unrecorded)
+        stored, given = manifest and manifest.origin, state.origin
+        if stored and given and stored.name == given.name and stored.revision != given.revision:
+            self.console.warning(f"the weights descend from revision {stored.revision}, so {given.revision} is unused.")
         if start.progress is None:
             restore.restore_weights(world, state, start)
             self._check_finite(start.path, manifest)

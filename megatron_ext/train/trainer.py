@@ -64,8 +64,7 @@ class Trainer:
             a flag of `pretrain`. See "Trainer options" in the reference.
 
     Attributes:
-        options: Those, with their defaults.
-        directory: The run folder, if there is one.
+        options: Those, with their defaults. They are read-only.
         stopped: Whether `run` ended before the plan and its last evaluation did.
     """
 
@@ -98,8 +97,6 @@ class Trainer:
         self.callbacks = list(callbacks)
         self.options = TrainerOptions(**options)
         self.options.check()
-        directory = self.options.directory
-        self.directory: Path | None = None if directory is None else local_path(directory, "directory")
         self.stopped = False
         self._state = self._initial_state()
         self._console = Console(world.rank, quiet=not self.options.log_interval)
@@ -169,6 +166,18 @@ class Trainer:
         rope = RopeStages(model, self.rotary_bases)
         return TrainingState(model, named, policies, rope, origin=chunks.origin_of(model[0]))
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in TrainerOptions.__dataclass_fields__:
+            raise ConfigError(f"{name} cannot be changed. Give it to the Trainer as a keyword.")
+        super().__setattr__(name, value)
+
+    @property
+    def directory(self) -> Path | None:
+        """The run folder, if there is one."""
+        if self._checkpointer:
+            return self._checkpointer.folder.path
+        return None if self.options.directory is None else local_path(self.options.directory, "directory")
+
     @property
     def step(self) -> int:
         """The last step that has ended."""
@@ -194,7 +203,10 @@ class Trainer:
         return steps
 
     def request_stop(self) -> None:
-        """Have all ranks save and stop before the next step. One rank may call this alone."""
+        """Have all ranks save and stop before the next step; from `before_step` or `on_start`, after it.
+
+        One rank may call this alone.
+        """
         self._stopper.requested = True
 
     def log(self, values: Mapping[str, float]) -> None:
@@ -374,7 +386,7 @@ class Trainer:
             self._console.warning(f"the run has no directory (--save), and cannot be saved under runs/: {error}")
             return
         self._checkpointer = checkpointer
-        self.directory = path = checkpointer.folder.path
+        path = checkpointer.folder.path
         checkpointer.on_saved = self._after_save
         self._after_save(checkpointer.folder.checkpoint(self.step))
         self._console.warning(f"the run has no directory, so it is saved in {path}. To resume, give --save {path}")

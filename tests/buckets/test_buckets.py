@@ -22,6 +22,8 @@ from tests.launch.support import steps_logged, wait_for
 from tests.preprocess.support import TEXTS, jsonl, texts_in
 from tests.train.support import checkpoints
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def bucket(tmp_path_factory):

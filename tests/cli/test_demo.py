@@ -1,4 +1,8 @@
+import pytest
+
 from tests.helpers import ROOT, column, process, records
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_demo_runs_the_main_job(tmp_path):

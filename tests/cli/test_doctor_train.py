@@ -5,6 +5,8 @@ import pytest
 from megatron_ext.checkup import jobs
 from tests.helpers import command
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_sound_machine_passes():
     status, output = command("doctor --train --cpu")

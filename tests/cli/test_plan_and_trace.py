@@ -44,6 +44,7 @@ def test_layouts_and_heavy_repetition(corpus):
     assert "heads is 6" in answer("plan --nodes 6 --num-attention-heads 6 --data-path", corpus, flags)["reason"]
 
 
+@pytest.mark.slow
 def test_a_script_is_planned_and_then_runs_as_planned(texts):
     script = ROOT / "examples/staged_blend.py"
     summary = answer("plan", script, "--nproc 2 --script-args", texts, "run")

@@ -175,7 +175,7 @@ def test_a_run_on_ignored_weights_is_told_how_to_go_on(sources, order):
         return History.begin(trained.description, trained.batch).continued(plan.description, plan.batch, 8, False)
 
     trained = plan_with(["data/a", "data/b"])
-    with pytest.raises(mx.ResumeError, match=r"as the run was trained.*list the prefixes alone") as refusal:
+    with pytest.raises(mx.ResumeError, match="as the run was trained, give") as refusal:
         resume({"data/a": 0.9, "data/b": 0.1})
     assert resume(["data/a", "data/b"]).earlier_data == ()
     if order == "instant":

@@ -28,6 +28,7 @@ def all_steps(plan):
     "stages", [STAGES, {"0 steps": 256, "31 steps": 48, "200 steps": 64, "300 steps": 256}], ids=str
 )
 @pytest.mark.parametrize("documents", [4000, 9000])
+@pytest.mark.slow
 def test_stages_repeat_nothing_leave_out_little_and_keep_the_text_unbroken(documents, stages):
     corpus = corpus_of("c", documents, 1_800_000 // documents)
     plan = mx.Plan(mx.GPTDataset(corpus, 64), mx.BatchSchedule.constant(8), "1.1 epochs", seq_length=stages)
@@ -145,6 +146,7 @@ def test_bad_stages(stages, cause):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_many_lanes_hold_each_label_once_and_can_be_searched(seed, monkeypatch):
     monkeypatch.setattr("megatron_ext.data.stages._SAMPLES_PER_LANE", 40 + seed)
     rng = np.random.default_rng(seed)

@@ -39,6 +39,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize(("model", "ranks", "layout"), LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.slow
 def test_a_layout_trains_evaluates_and_hands_over_like_one_process(corpus, model, ranks, layout):
     pretrain(1, corpus, "one", model, "--eval-interval 1", base=BASE)
     pretrain(ranks, corpus, "run", model, layout, "--eval-interval 1 --save-interval 1 --exit-interval 3", base=BASE)

@@ -49,6 +49,7 @@ def test_the_launcher_refuses_before_it_starts_a_rank(corpus, tmp_path, flags, c
         ("--lr-warmup-samples 1000", "warm-up"),
     ],
 )
+@pytest.mark.slow
 def test_the_ranks_refuse_the_rest(corpus, tmp_path, flags, cause):
     with pytest.raises(mx.ConfigError, match=cause):
         pretrain(2, corpus, tmp_path / "run", flags)

@@ -16,6 +16,7 @@ WITH_EVERY_KERNEL = MODEL | LLAMA | {"num_layers": 2, "qk_layernorm": True, "num
 WITH_EVERY_KERNEL |= {"bf16": True, "fp8": "hybrid"}
 
 
+@pytest.mark.slow
 def test_each_compiles_whole_and_other_lengths_and_documents_stop_recompiling_it():
     def run():
         from torch._dynamo.backends.debugging import aot_eager

@@ -8,6 +8,8 @@ from megatron_ext.launch.hangs import Sighting, culprit
 from tests.helpers import column, command
 from tests.launch.support import LONG, Launched, steps_logged
 
+pytestmark = pytest.mark.slow
+
 PATIENCE = "--distributed-timeout-minutes 0.2"
 
 

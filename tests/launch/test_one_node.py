@@ -11,6 +11,8 @@ import pytest
 from tests.helpers import column, process
 from tests.launch.support import AWKWARD, ECHO, LONG, Launched, steps_logged, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def checkpoints():
     return sorted(path.name for path in Path("run/checkpoints").iterdir())

@@ -201,6 +201,7 @@ def test_the_provider_gives_positions_in_megatrons_contract(corpus):
     assert (batch["attention_mask"].shape, valid, test, provider.is_distributed) == ((2, 1, 16, 16), None, None, True)
 
 
+@pytest.mark.slow
 def test_the_own_loop_example(corpus):
     output = process("launch --cpu --nproc 2", ROOT / "examples/own_loop.py", corpus, 16).stdout
     assert [line.partition(":")[0] for line in output.splitlines()] == [f"{n} samples" for n in (22, 28, 36, 44)] + [

@@ -325,6 +325,7 @@ def test_every_workaround_has_a_case():
 
 
 @pytest.mark.parametrize("name", [workaround.name for workaround in workarounds.in_force()])
+@pytest.mark.slow
 def test_the_job_needs_the_workaround(name, tmp_path, monkeypatch):
     case = CASES[name]
     case.job(None)

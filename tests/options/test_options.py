@@ -153,4 +153,5 @@ def test_any_options_come_back_from_their_flags_and_from_their_file():
 def test_every_flag_has_help(command):
     parser = cli.parser_for(command)
     assert [each.flag for each in parser.options.values() if len(each.declared.help.split()) < 2] == []
-    assert all(each.flag in parser.format_help() for each in parser.options.values())
+    text = Parser(parser.kind, shows_all=True).format_help()
+    assert all(each.flag in text for each in parser.options.values())

@@ -17,6 +17,8 @@ from megatron_ext.units import GIB
 from tests.helpers import ROOT, command, process, words
 from tests.rehearse.support import EXPERTS, LLAMA, PP, SMALL, job_of
 
+pytestmark = pytest.mark.slow
+
 JOB = f"{SMALL} {LLAMA} --bf16 --seq-length 512"
 
 

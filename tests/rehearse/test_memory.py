@@ -13,6 +13,8 @@ from megatron_ext.testing import run_on_ranks
 from tests.helpers import words
 from tests.rehearse.support import EXPERTS, LLAMA, PP, RECOMPUTE, SMALL, TP, stages_of
 
+pytestmark = pytest.mark.slow
+
 
 class LiveBytes(TorchDispatchMode):
     """Of all real tensors that operations have put out."""

@@ -10,6 +10,7 @@ from tests.helpers import process
 from tests.rehearse.support import EXPERTS, LLAMA, PP, SMALL, TP, stages_of
 
 
+@pytest.mark.slow
 def test_the_1b_job_keeps_to_its_budget():
     done = process("rehearse --json --nodes 1 --gpus-per-node 1 --backend local", JOBS["1b"])
     (stage,) = json.loads(done.stdout)["stages"]

@@ -135,6 +135,7 @@ def test_one_optimizer_skips_while_another_steps():
         mx.train_step(model, batch, loss_fn, optimizers, micro_batch_size=4, policy=policy)
 
 
+@pytest.mark.slow
 def test_the_example():
     assert "32 samples, loss 0.0000" in process("launch --cpu --nproc 2", ROOT / "examples/plain_torch.py").stdout
 

@@ -64,6 +64,7 @@ def test_training_goes_on_and_the_checkpoint_is_that_of_its_step(corpus, unbroke
 
 
 @pytest.mark.parametrize("async_save", [True, False])
+@pytest.mark.slow
 def test_a_stop_waits_for_a_save_that_outlasts_the_time_out(corpus, async_save):
     def run():
         world = mx.initialize(mx.Layout(micro_batch_size=2), timeout_minutes=5 / 60)

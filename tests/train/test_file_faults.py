@@ -9,6 +9,8 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
+
 import megatron_ext as mx
 from megatron_ext.errors import Error
 from megatron_ext.runfolder.folder import RunFolder
@@ -133,6 +135,7 @@ def strike_everywhere(folder):
     return {operation for operation, _ in operations}, problems
 
 
+@pytest.mark.slow
 def test_a_fault_at_any_file_operation_is_named_and_loses_nothing(tmp_path):
     write_corpus("web", random_documents(30))
     write_corpus("held_out", random_documents(30, seed=1))

@@ -154,6 +154,7 @@ for _ in make_trainer(sys.argv[1]).run():
 """
 
 
+@pytest.mark.slow
 def test_a_full_disk_under_the_log_is_one_line_after_a_save(corpus):
     Path("job.py").write_text(FULL_DISK)
     result = process("launch --cpu job.py", corpus, env=os.environ | {"PYTHONPATH": str(ROOT)})

@@ -42,6 +42,7 @@ def test_the_rates_follow_tokens_and_the_square_root_of_the_batch(unbroken):
     assert Manifest.read(unbroken / "checkpoints/step_00000013").model.rotary_base == 500
 
 
+@pytest.mark.slow
 def test_a_staged_run_resumes_on_other_layouts_before_at_and_after_the_change(data, unbroken):
     for stop, layout in (
         (3, ""),
@@ -58,6 +59,7 @@ def test_a_staged_run_resumes_on_other_layouts_before_at_and_after_the_change(da
 
 
 @pytest.mark.parametrize("later", [STAGES, "--seq-length 32 --rotary-base 500"])
+@pytest.mark.slow
 def test_the_second_stage_may_be_given_afterwards(data, unbroken, later):
     pretrain(1, data, "first", "--shuffle tokens --exit-interval 6", base=JOB)
     with pytest.raises(mx.ResumeError, match="rotary_base 10000.*only with the sequence length"):
@@ -108,6 +110,7 @@ def test_a_run_that_drops_its_schedule_stays_in_its_order(data, unbroken):
 @pytest.mark.parametrize(
     "warmup", ["--train-iters 16 --lr-warmup-fraction 0.5", "--train-tokens 2200 --lr-warmup-iters 8"]
 )
+@pytest.mark.slow
 def test_steps_mean_the_same_whether_a_length_is_planned_or_given_at_a_resume(data, warmup):
     job = f"{TINY} --position-embedding-type rope --shuffle tokens --step-batch-size-schedule 0:4 1000:8 {warmup}"
     stages = ["--data-stage", "9 steps", data[1], "--data-stage", "13 steps", data[3]]

@@ -78,6 +78,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_point_of_a_rollback_changes_nothing(planted, told):
     def job():
         from megatron_ext import cli
@@ -162,6 +163,7 @@ def test_a_run_that_cannot_be_cured_stops_and_says_so(corpus):
         with_faults(corpus, lambda step, _: math.nan)
 
 
+@pytest.mark.slow
 def test_clean_runs_with_ramps_blend_stages_and_length_stages_never_roll_back(corpus):
     rng = np.random.default_rng(1)
     write_corpus("easy", [text(rng) for _ in range(400)])

@@ -22,6 +22,7 @@ def flat(folder):
     }
 
 
+@pytest.mark.slow
 def test_source_losses_add_up_and_are_those_of_one_process_on_any_layout(corpus):
     masked_corpus()
     data = ["5", corpus, "3", "chat"]

@@ -52,6 +52,7 @@ def test_each_run_gets_every_step_under_its_own_id_in_a_shared_folder(corpus):
         assert losses("shared", Path(run, "wandb_run_id.txt").read_text()) == column(run)
 
 
+@pytest.mark.slow
 def test_a_service_that_is_out_of_reach_holds_up_no_step_and_loses_no_number(corpus, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "online")
     monkeypatch.setenv("WANDB_INIT_TIMEOUT", "3")

@@ -149,3 +149,37 @@ def test_a_job_that_was_built_for_an_older_checkpoint_sets_none_aside():
 
     run_on_ranks(job, 1)
     assert checkpoints() == ["2"]
+
+
+def test_a_flag_that_acts_once_stays_in_the_configuration_until_a_checkpoint_holds_its_effect():
+    pretrain(1, "web", "run", "--exit-interval 4", base=JOB)
+    once = "--load run --no-load-optim --allow-plan-change"
+    pretrain(1, "code", "unbroken", once, base=JOB)
+
+    def job():
+        options = cli.parse("pretrain", words(JOB, once, "--data-path code --save cut"))
+        next(mx.Trainer.from_options(options).run())
+
+    run_on_ranks(job, 1)
+    resume("cut")
+    assert column("cut") == column("unbroken") and "no-load-optim: false" in Path("cut/config.yaml").read_text()
+
+
+@pytest.mark.parametrize("file", ["journal.json", "run.json"])
+def test_a_checkpoint_loads_although_a_file_beside_it_is_damaged(file):
+    train("web", 2)
+    Path("run", file).write_text("")
+    assert "only the checkpoint's own" in train("web", 3, directory="branch", load="run")
+    assert "Warning" not in train("code", 1, directory="tuned", load="run", finetune=True)
+
+
+def test_a_rollback_may_go_to_step_0():
+    class SaveFirst(mx.Callback):
+        def on_start(self, trainer):
+            trainer.save()
+            with pytest.raises(mx.ConfigError, match="save_interval cannot be changed"):
+                trainer.save_interval = 5
+
+    options = {"save_interval": 1, "callbacks": [SaveFirst()]}
+    with_faults(Path("web").absolute(), lambda step, _: math.nan if step == 2 else 1, steps=3, **options)
+    assert skipped() == [1, 2]

@@ -15,6 +15,7 @@ from tests.job.test_like_stock import JOBS
 from tests.weights.support import LLAMA, evaluate
 
 
+@pytest.mark.slow
 def test_the_command_gives_the_runs_own_full_validation(corpus, run, exported):
     (logged,) = records(run, "valid_loss")
     data = ["--split 80,20,0 --seq-length 16 --data-path", corpus]

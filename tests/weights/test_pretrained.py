@@ -175,6 +175,7 @@ def hub(exported):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_revision_is_pinned_and_a_gate_is_explained(corpus, hub):
     job = ["--data-path", corpus, SHORT, "--from-pretrained"]
     assert "is gated: its owner must grant you access" in process("plan", *job, "owner/gated", env=hub).stderr

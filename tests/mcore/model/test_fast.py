@@ -79,6 +79,7 @@ def reference(name):
     + [("NeoX", "one")]
     + [("MoE", layout) for layout in LAYOUTS if layout != "TP2"],
 )
+@pytest.mark.slow
 def test_losses_and_gradients_are_those_of_megatrons_layers(model, layout):
     ranks, layout = LAYOUTS[layout]
     options = MODELS[model] | {"overlap_grad_reduce": True}
@@ -119,6 +120,7 @@ def test_and_so_they_are_under_context_parallelism(model):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_run_without_the_kernels_resumes_with_them_and_keeps_its_losses(corpus, ranks, flags):
     flags += " --position-embedding-type rope --qk-layernorm --exit-interval 6"
     plain = f"{PLAIN} {PLAIN_EXPERTS}" if "--num-experts" in flags else PLAIN
@@ -184,6 +186,7 @@ def test_the_example_of_the_readme_learns_text(text):
     assert column("run")[-1] < 0.65 * column("run")[0]
 
 
+@pytest.mark.slow
 def test_fp8_stays_within_2_percent_of_bf16(text):
     base = f"{SMALL} --train-iters 200 --lr-warmup-iters 20"
     pretrain(1, text, "bf16", base=base)

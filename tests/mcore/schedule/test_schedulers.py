@@ -19,6 +19,7 @@ def compare(ranks, layout, options, samples=None, reference_samples=None, **sche
 
 
 @pytest.mark.parametrize("options", [{}, LLAMA, MOE], ids=["gpt", "llama", "moe"])
+@pytest.mark.slow
 def test_sequence_parallelism(options):
     compare(2, mx.Layout(tensor=2, sequence_parallel=True), options)
 
