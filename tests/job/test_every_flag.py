@@ -68,7 +68,7 @@ CASES = {
     "weight_decay_incr_style": (RISING, "cosine"),
     "(start|end)_weight_decay": (RISING, "0.05"),
     "lr_wsd_decay_(iters|samples)": ("--lr-decay-style WSD", "3"),
-    "bucket_size": ("--overlap-grad-reduce", "3"),
+    "bucket_size|num_buckets": ("--overlap-grad-reduce", "3"),
     "skip_steps": ("", "3"),
     "spike_factor": ("", "3"),
     "spike_steps|max_rollbacks": ("--save run --rollback-on-spike", "5"),
@@ -173,10 +173,13 @@ def test_each_generated_flag_reaches_megatrons_configuration(corpus):
             flags = before + spelled(option, value)
             given = cli.parse("pretrain", base + flags).values()[option.name]
             try:
-                held = [getattr(config, option.name) for config in build(world, flags) if hasattr(config, option.name)]
+                configs = build(world, flags)
             except mx.ConfigError:
                 found[option.flag] = "refused"
                 continue
+            held = [getattr(config, option.name) for config in configs if hasattr(config, option.name)]
+            if option.name == "num_buckets":  # it becomes a size, below the default of 40 million
+                held = [given] * (configs[-1].bucket_size < 10**5)
             found[option.flag] = "held" if any(holds(each, given) for each in held) else f"{held}, not {given}"
         return found
 

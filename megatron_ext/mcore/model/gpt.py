@@ -15,7 +15,7 @@ from megatron_ext.mcore import arguments
 from megatron_ext.mcore.arguments import Need
 from megatron_ext.mcore.model import fast
 from megatron_ext.mcore.model.chunks import Chunk, sharded_weights
-from megatron_ext.mcore.model.config import Fields, make_config
+from megatron_ext.mcore.model.config import Fields, make_config, refusals_as_config_errors
 from megatron_ext.mcore.model.initial_weights import draw_weights
 from megatron_ext.mcore.model.wrappers import in_its_precision, make_ddp_config, wrap
 from megatron_ext.mcore.runtime import backend as backends
@@ -123,7 +123,7 @@ def build_gpt(
     chunks = []
     for stage in range(layout.virtual):
         vp_stage = stage if layout.virtual > 1 else None
-        with fast.without_needing_apex():
+        with fast.without_needing_apex(), refusals_as_config_errors():
             model = GPTModel(
                 config,
                 backends.block_spec(config, chosen, vp_stage),

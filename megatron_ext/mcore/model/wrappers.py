@@ -22,11 +22,14 @@ def make_ddp_config(layout: Layout, switches: Fields, given: Fields) -> Distribu
         raise ConfigError("build_gpt does not support FSDP. Use a stock Megatron script, with adapt().")
     defaults = {"grad_reduce_in_fp32": True, "align_param_gather": layout.virtual > 1}
     try:
-        return DistributedDataParallelConfig(
+        config = DistributedDataParallelConfig(
             **{**defaults, **given}, **switches, num_distributed_optimizer_instances=layout.optimizer_instances
         )
+        if hasattr(config, "finalize"):  # newer versions check only there, when the model is wrapped
+            dataclasses.replace(config).finalize()
     except (AssertionError, ValueError, TypeError) as error:
         raise ConfigError(f"Megatron refuses the settings in ddp_config: {error}") from None
+    return config
 
 
 def in_its_precision(model: Chunk) -> Chunk:
@@ -42,6 +45,7 @@ def wrap(model: Chunk, ddp_config: DistributedDataParallelConfig, is_first_chunk
     own_config = dataclasses.replace(ddp_config)  # the wrapper writes its bucket size into it
     if buckets := getattr(own_config, "num_buckets", None):
         own_config.bucket_size = sum(parameter.numel() for parameter in model.parameters()) // buckets
+        own_config.num_buckets = None  # the wrapper refuses both together
     chunk = DistributedDataParallel(config, own_config, model, disable_bucketing=not is_first_chunk)
     chunk.broadcast_params()
     return chunk

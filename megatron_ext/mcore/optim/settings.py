@@ -11,6 +11,7 @@ from megatron_ext.errors import ConfigError, one_of
 from megatron_ext.mcore import arguments
 from megatron_ext.mcore.arguments import Need
 from megatron_ext.mcore.model.chunks import Chunk, unwrap
+from megatron_ext.mcore.runtime import backend
 from megatron_ext.options import Range
 
 KINDS = ("adam", "sgd", "muon")
@@ -77,6 +78,8 @@ def _check_muon() -> None:
 
 
 def _check_resolved(config: OptimizerConfig) -> None:
+    if config.use_precision_aware_optimizer and not (backend.has_transformer_engine() or config.optimizer_cpu_offload):
+        raise ConfigError("use_precision_aware_optimizer needs Transformer Engine's Adam.")
     if config.lr is None or config.min_lr is None or config.min_lr > config.lr:
         raise ConfigError(f"lr must be finite, and min_lr between 0 and lr; got {config.lr} and {config.min_lr}.")
     if config.clip_grad and config.clip_grad < 0:

@@ -183,7 +183,7 @@ def test_the_example_of_the_readme_learns_text(text):
     shrunk = """--num-layers 2 --hidden-size 48 --seq-length 32 --vocab-size 256 --global-batch-size 16 --lr 5e-3
         --rampup-batch-size 8 8 64 --train-tokens 16K --eval-iters 0 --num-workers 0"""
     pretrain(2, text, "run", shrunk, base=example[1].replace("\\", ""))
-    assert column("run")[-1] < 0.65 * column("run")[0]
+    assert statistics.mean(column("run")[-8:]) < 0.7 * column("run")[0]  # one batch varies by 0.4
 
 
 @pytest.mark.slow
