@@ -1,4 +1,4 @@
-"""Files that version 1 of each format wrote. Every later release must open them, so they are never regenerated."""
+"""Files that each version of each format wrote. Every later release must open them, so they are never regenerated."""
 
 import json
 import shutil
@@ -45,3 +45,11 @@ def test_a_run_folder_is_traced_and_resumed():
     assert "tiny_text_document, document" in command("trace run --step 2 --moved /srv/example", Path.cwd())[1]
     pretrain(2, "tiny_text_document", "run", base=RECIPE)
     assert column("run") == pytest.approx(json.loads(Path("unbroken_losses.json").read_text()), abs=1e-5)
+
+
+def test_a_run_on_a_masked_corpus_resumes_from_its_configuration_and_journal():
+    """Version 2 of the sidecar. The run began with the corpus as a stream, and in the order of documents."""
+    shutil.copytree(ROOT / "tests/fixtures/v2", "v2")
+    pretrain(2, "v2/chat", "v2/run", "--config v2/run/config.yaml --exit-interval 99", base="")
+    assert column("v2/run") == pytest.approx(json.loads(Path("v2/unbroken_losses.json").read_text()), abs=1e-5)
+    assert json.loads(command("status v2/run --json")[1])["restarts"] == 1
