@@ -217,8 +217,7 @@ class Checkpointer:
         for warning in start.warnings:
             self.console.warning(warning)
         restore(self.world, self.state, start, self.history.plan.lengths)
-        for name in self.state.policies.keys() & start.manifest.policies.keys():
-            self.state.policies[name].load_state_dict(start.manifest.policies[name])
+        self.state.load_policies(start.manifest.policies)
         self.take_over(start)
         return start.path
 

@@ -9,7 +9,7 @@ from megatron_ext.mcore.model.rope import RopeStages
 from megatron_ext.mcore.optim.optimizer import MegatronOptimizer
 from megatron_ext.runfolder.health import Health
 from megatron_ext.runfolder.manifest import DEFAULTS, Origin, Rates
-from megatron_ext.step.policy import StepPolicy
+from megatron_ext.step.policy import PolicyState, StepPolicy
 
 
 @dataclass
@@ -43,3 +43,8 @@ class TrainingState:
     taken_over: bool = False
     tokenizer: TokenizerRecord | None = None
     defaults: int = DEFAULTS
+
+    def load_policies(self, stored: Mapping[str, PolicyState]) -> None:
+        """Each policy takes the memory that is stored under its name, if there is any."""
+        for name in self.policies.keys() & stored.keys():
+            self.policies[name].load_state_dict(stored[name])

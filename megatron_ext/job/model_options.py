@@ -137,7 +137,7 @@ class ModelOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class TranslatedModelOptions(Options):
-    """Megatron's flags that are no keyword of `build_gpt` as they stand. `recipe.settings` translates them."""
+    """Megatron's flags that are no keyword of `build_gpt` as they stand. `job.settings` translates them."""
 
     vocab_size: Width | None = option(
         None, "the vocabulary before padding (default: that of the tokenizer in the corpora's sidecars)"

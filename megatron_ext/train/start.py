@@ -129,8 +129,7 @@ class Setup:
         # Load the checkpoint.
         state.tokenizer = world.from_rank_0(lambda: self._tokenizer(start, plan))
         self._load(start, plan)
-        for name in state.policies.keys() & continued.policies.keys():
-            state.policies[name].load_state_dict(continued.policies[name])
+        state.load_policies(continued.policies)
         chunks.check_replicas(world, state.chunks)
         state.rates = self._rates(start, plan)
         stepper = self._stepper(plan, self._history, self._loggers(plan, folder))

@@ -52,11 +52,6 @@ class StockCheckpoint:
     rates: Rates | None
     next_lr: float | None
 
-    @property
-    def is_release(self) -> bool:
-        """Megatron's word for weights alone, with which a new run begins."""
-        return self.path.name == "release"
-
     @classmethod
     def read(cls, path: Path) -> Self:
         """From the folder of one iteration."""
